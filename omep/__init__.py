@@ -1,0 +1,1 @@
+"""The OnnxMlirProvider for ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""The compiler interface and the two compilers behind it."""

@@ -1,0 +1,56 @@
+"""What the rest of omep asks of a compiler."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from omep.compilers.manifest import Manifest
+from omep.graph.model import Array, Graph, TensorType
+
+#: A region that Python runs: its inputs in, its outputs out, both in the region's order.
+HostCall = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A compiler's view of a whole graph. Nodes are named by their positions."""
+
+    #: Why the compiler cannot take a node. It can take any convex set of the others.
+    refusals: Mapping[int, str]
+    #: Sharper types than the graph's own. Regions are cut out with these.
+    types: Mapping[str, TensorType] = field(default_factory=dict)
+    #: Microseconds that a node should save over ORT at typical sizes; negative if it loses.
+    #: ``None`` if the compiler takes all that it supports, whatever the placement.
+    gains: Mapping[int, float] | None = None
+
+
+class Compiler(ABC):
+    """Making one, and asking its identity, must be cheap: a warm start does both."""
+
+    #: As the ``compiler`` option spells it.
+    name: str
+    #: Whether libraries hold the weights, so that cache keys must cover every constant.
+    embeds_weights: bool
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Everything but the graph that shapes the code: version, flags and CPU."""
+
+    @abstractmethod
+    def survey(self, graph: Graph) -> Survey:
+        """Say which nodes can be taken, and why not the rest."""
+
+    @abstractmethod
+    def compile(self, region: Graph, folder: Path, timeout: float) -> Manifest:
+        """Build the region in the empty folder, or raise ``CompileError``.
+
+        The folder is moved afterwards. Files that the manifest does not name, such as the
+        source, are copied to ``dump_dir`` if there is one.
+        """
+
+    def host_call(self, manifest: Manifest, folder: Path) -> HostCall | None:
+        """The Python function that runs the region, if the shim is not to call it directly."""
+        return None

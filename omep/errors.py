@@ -1,0 +1,25 @@
+"""What omep raises and warns."""
+
+
+class OmepError(Exception):
+    """The base of every error of omep's own."""
+
+
+class OptionError(OmepError, ValueError):
+    """A provider option has an unknown name or a bad value."""
+
+
+class CompilerNotFoundError(OmepError):
+    """The compiler that the options ask for is not there."""
+
+
+class CompileError(OmepError):
+    """A compiler rejected a region, crashed or ran out of time."""
+
+
+class CompileTimeoutError(CompileError):
+    """A compiler ran past ``compile_timeout``."""
+
+
+class OmepWarning(UserWarning):
+    """Something runs on ONNX Runtime, or otherwise than the user asked."""

@@ -1,0 +1,1 @@
+"""The graph that every layer shares, and symbolic sizes."""

@@ -1,0 +1,1 @@
+"""CPU features, the C toolchain, the cache and the loader."""

@@ -1,0 +1,54 @@
+/* The contract between a compiled region and whoever runs it. Compiled models that users keep
+ * depend on it: only append to the structs, and raise the version when you do. */
+#ifndef OMEP_REGION_ABI_H
+#define OMEP_REGION_ABI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define OMEP_ABI_VERSION 1
+
+enum omep_status {
+  OMEP_OK = 0,
+  OMEP_INVALID_ARGUMENT = 1, /* ORT's INVALID_ARGUMENT, as for an index out of range */
+  OMEP_FAIL = 2,             /* ORT's FAIL, as for shapes that do not fit */
+  OMEP_NO_MEMORY = 3,
+  OMEP_TERMINATED = 4,
+};
+
+/* Dense and row-major. The data may have any alignment, and is null only if empty. */
+typedef struct {
+  const void *data;
+  const int64_t *shape;
+  int64_t rank;
+} omep_tensor;
+
+/* One call's services. Only the calling thread may use them, never a task. */
+typedef struct omep_runtime omep_runtime;
+struct omep_runtime {
+  /* The three that return memory return null only on failure, even for zero bytes. They have
+   * then recorded the cause, and the region returns OMEP_NO_MEMORY. */
+
+  /* Makes an output, once each. It overlaps no input. */
+  void *(*output)(omep_runtime *, int64_t index, const int64_t *shape, int64_t rank);
+  /* Uninitialised scratch, 64-byte aligned. Released in any order, or when the call returns. */
+  void *(*allocate)(omep_runtime *, size_t bytes);
+  void (*release)(omep_runtime *, void *scratch);
+  /* Uninitialised, 64-byte aligned, and alive as long as the region. Only while preparing. */
+  void *(*keep)(omep_runtime *, size_t bytes);
+  /* Calls task(argument, i) for each i below count, on any threads, and waits for them all. */
+  void (*parallel_for)(omep_runtime *, void (*task)(void *, size_t), void *argument, size_t count);
+  /* Records a copy of the message, and returns the status. */
+  int (*fail)(omep_runtime *, int status, const char *message);
+  /* How many threads parallel_for is likely to use. A hint, at least 1. */
+  int64_t threads;
+};
+
+/* A region's library exports these three. The first returns its OMEP_ABI_VERSION. */
+int omep_region_abi(void);
+/* Packs the weights, which die afterwards. Sessions share a library, so it keeps no globals. */
+int omep_region_prepare(omep_runtime *, const omep_tensor *weights, void **state);
+/* May be called from many threads at once. Types are right; ranks and sizes are unchecked. */
+int omep_region_run(omep_runtime *, const void *state, const omep_tensor *inputs);
+
+#endif
