@@ -21,5 +21,13 @@ class CompileTimeoutError(CompileError):
     """A compiler ran past ``compile_timeout``."""
 
 
+class CompilerKilledError(CompileError):
+    """Something else ended the compiler, so the region is not to blame."""
+
+
+class CacheError(OmepError):
+    """There is nowhere to put compiled code, as when the disk is full."""
+
+
 class OmepWarning(UserWarning):
     """Something runs on ONNX Runtime, or otherwise than the user asked."""

@@ -1,0 +1,148 @@
+"""The CPU that code is built for. Features have clang's names."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from omep.errors import OptionError
+from omep.options import suggestion
+
+_TRIPLES = {
+    "x86_64": "x86_64-linux-gnu",
+    "aarch64": "aarch64-linux-gnu",
+    "s390x": "s390x-linux-gnu",
+    "ppc64le": "powerpc64le-linux-gnu",
+}
+
+_AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+
+#: The kernel's names for the features that matter, where they are not clang's.
+_KERNEL_NAMES = {
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+    "bmi1": "bmi",
+    "avx_vnni": "avxvnni",
+    "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
+    "asimddp": "dotprod",
+}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    arch: str
+    features: frozenset[str] = frozenset()
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.arch == "x86_64" and "avx512f" not in self.features else 32
+
+    @property
+    def has_tuned_kernels(self) -> bool:
+        return self.arch in ("x86_64", "aarch64")
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        target = f"--target={_TRIPLES[self.arch]}"
+        if self.arch == "aarch64":
+            extensions = "".join(f"+{name}" for name in sorted(self.features - {"neon"}))
+            # Outlined atomics would need libgcc at link time.
+            return target, f"-march=armv8-a{extensions}", "-mno-outline-atomics"
+        width = ("-mprefer-vector-width=512",) if self.vector_bytes == 64 else ()
+        return target, *(f"-m{name}" for name in sorted(self.features)), *width
+
+    @property
+    def identity(self) -> str:
+        return "+".join([self.arch, *sorted(self.features)])
+
+    @classmethod
+    def from_identity(cls, identity: str) -> Cpu:
+        arch, *features = identity.split("+")
+        return cls(arch, frozenset(features))
+
+    def can_run(self, target: Cpu) -> bool:
+        return self.arch == target.arch and target.features <= self.features
+
+
+NAMED_CPUS = {
+    "sse2": Cpu("x86_64"),
+    "avx2": Cpu("x86_64", _AVX2),
+    "avx2-vnni": Cpu("x86_64", _AVX2 | {"avxvnni"}),
+    "avx512": Cpu("x86_64", _AVX512),
+    "avx512-vnni": Cpu("x86_64", _AVX512 | {"avx512vnni"}),
+    "avx512-bf16": Cpu("x86_64", _AVX512 | {"avx512vnni", "avx512bf16"}),
+    "neon": Cpu("aarch64", frozenset({"neon"})),
+    "neon-dotprod": Cpu("aarch64", frozenset({"neon", "dotprod"})),
+}
+
+
+def named_cpu(name: str) -> Cpu:
+    """One of ``NAMED_CPUS``, "host", or "portable" for any CPU of the host's architecture."""
+    if name == "host":
+        return host_cpu()
+    if name == "portable":
+        return cpu_from_cpuinfo(platform.machine(), "")
+    if name not in NAMED_CPUS:
+        names = ["host", "portable", *NAMED_CPUS]
+        hint = suggestion(name, names)
+        raise OptionError(f"No CPU is named {name!r}; the names are {', '.join(names)}.{hint}")
+    return NAMED_CPUS[name]
+
+
+def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
+    """Features come in whole levels, so that kernels need not allow for odd mixtures."""
+    lines = (line.partition(":") for line in cpuinfo.splitlines())
+    cores = {words for label, _, words in lines if label.strip() in ("flags", "Features")}
+    shared = set.intersection(*(set(words.split()) for words in cores)) if cores else set()
+    found = frozenset(_KERNEL_NAMES.get(name, name) for name in shared)
+    if arch == "aarch64":
+        return Cpu(arch, found & {"dotprod", "i8mm", "bf16"} | {"neon"})
+    if arch == "x86_64" and found >= _AVX512:
+        return Cpu(arch, _AVX512 | found & {"avxvnni", "avx512vnni", "avx512bf16"})
+    if arch == "x86_64" and found >= _AVX2:
+        return Cpu(arch, _AVX2 | found & {"avxvnni"})
+    return Cpu(arch)
+
+
+@functools.cache
+def _detected_cpu() -> Cpu:
+    try:
+        cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        cpuinfo = ""
+    return cpu_from_cpuinfo(platform.machine(), cpuinfo)
+
+
+def host_cpu() -> Cpu:
+    """This machine's CPU, or the lesser one that ``OMEP_CPU`` names."""
+    name = os.environ.get("OMEP_CPU") or "host"
+    if name == "host":
+        return _detected_cpu()
+    if not _detected_cpu().can_run(cpu := named_cpu(name)):
+        raise OptionError(f"OMEP_CPU is {name}, but this CPU cannot run such code.")
+    return cpu
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def unsupported_platform() -> str | None:
+    """Why omep cannot build code here, if it cannot."""
+    machine = platform.machine()
+    if sys.platform == "linux" and machine in _TRIPLES and sys.maxsize > 2**32:
+        return None
+    supported = ", ".join(_TRIPLES)
+    return f"omep needs 64-bit Linux ({supported}), and this is {sys.platform} on {machine}"

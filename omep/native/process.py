@@ -1,0 +1,96 @@
+"""Running a compiler so that a time limit or Ctrl-C really stops it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from pathlib import Path
+
+from omep.errors import (
+    CacheError,
+    CompileError,
+    CompilerKilledError,
+    CompilerNotFoundError,
+    CompileTimeoutError,
+)
+
+#: Only the main thread sees Ctrl-C. It sets this event to stop the tools of its workers.
+cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
+
+POLL_SECONDS = 0.05
+_WORDS_KEPT = 3000
+_DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+
+
+def raise_if_cancelled() -> None:
+    event = cancellation.get()
+    if event is not None and event.is_set():
+        raise KeyboardInterrupt
+
+
+def run_tool(
+    argv: Sequence[str | Path],
+    timeout: float,
+    cwd: Path | None = None,
+    *,
+    label: str | None = None,
+    has_children: bool = True,
+) -> str:
+    """Return what the tool printed. A failure raises, with the tool's own words."""
+    label = label or Path(argv[0]).name
+    deadline = time.monotonic() + timeout
+    raise_if_cancelled()
+    try:
+        process = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0 if has_children else None,
+        )
+    except OSError as error:
+        raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
+    with process:
+        try:
+            output = _output(process, deadline)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                if has_children:
+                    os.killpg(process.pid, signal.SIGKILL)
+                else:
+                    process.kill()
+    if output is None:
+        raise CompileTimeoutError(f"{label} did not finish in {max(timeout, 0):.3g} s")
+    if process.returncode != 0:
+        raise _failure(label, process.returncode, output.strip())
+    return output
+
+
+def _output(process: subprocess.Popen[bytes], deadline: float) -> str | None:
+    while (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=min(left, POLL_SECONDS))[0].decode(errors="replace")
+        raise_if_cancelled()
+    return None
+
+
+def _failure(label: str, status: int, output: str) -> BaseException:
+    if status == -signal.SIGINT:
+        return KeyboardInterrupt()
+    if status == -signal.SIGXFSZ or any(words in output for words in _DISK_FULL):
+        return CacheError(f"{label} ran out of disk space; free some, or set cache_dir")
+    if len(output) > _WORDS_KEPT:
+        output = f"{output[: _WORDS_KEPT * 2 // 3]}\n...\n{output[-_WORDS_KEPT // 3 :]}"
+    words = f": {output}" if output else ""
+    if status > 0:
+        return CompileError(f"{label} failed with status {status}{words}")
+    if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
+        return CompilerKilledError(f"{label} was killed ({signal.strsignal(-status)}){words}")
+    return CompileError(f"{label} crashed ({signal.strsignal(-status)}){words}")
