@@ -1,0 +1,1 @@
+"""The plugin that ONNX Runtime loads, and what connects it to sessions."""

@@ -1,0 +1,73 @@
+"""What passes between the Python code that makes a session and the provider's callbacks.
+
+ONNX Runtime stands between the two on the stack. It tells the provider little of the session's
+options, and passes no exception back.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+
+from omep.provider.ledger import Ledger
+
+
+@dataclass
+class Creation:
+    #: The size of the session's pool; 0 for ONNX Runtime's default.
+    threads: int = 0
+    #: Why the provider must claim nothing, if it must not.
+    abstain: str = ""
+    ledger: Ledger = field(default_factory=Ledger)
+    #: The first exception of a callback.
+    error: BaseException | None = None
+    #: Whether a callback is where it can catch an exception.
+    catching: bool = False
+
+
+current: ContextVar[Creation | None] = ContextVar("omep_creation", default=None)
+
+
+@contextmanager
+def creating(creation: Creation) -> Iterator[None]:
+    """Raises the callbacks' exception in place of whatever ONNX Runtime makes of it."""
+    token = current.set(creation)
+    try:
+        with _interrupts_kept(creation):
+            yield
+    except Exception:
+        if creation.error is None:
+            raise
+    finally:
+        current.reset(token)
+    if creation.error is not None:
+        raise creation.error
+
+
+@contextmanager
+def _interrupts_kept(creation: Creation) -> Iterator[None]:
+    """A Ctrl-C during ONNX Runtime's own work surfaces on a callback's first line, where nothing
+    can catch it. Hold it until something can."""
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            previous(number, frame)
+        except BaseException as error:
+            if creation.catching:
+                raise
+            creation.error = error
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

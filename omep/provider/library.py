@@ -1,0 +1,35 @@
+"""The shim is built on first use and cached, so that the wheel is pure Python."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from pathlib import Path
+
+from omep.native.cache import digest, open_cache
+from omep.native.loader import load_library
+from omep.native.toolchain import compile_object, link_library
+
+FILE_NAME = "libomep_shim.so"
+_SOURCES = Path(__file__).with_name("shim")
+_REGION_ABI = Path(__file__).parents[1] / "native" / "region_abi.h"
+# ONNX Runtime's exceptions may unwind through the shim's frames.
+_FLAGS = ("-O2", "-std=gnu11", "-fvisibility=hidden", "-funwind-tables")
+_TIMEOUT_SECONDS = 120
+
+
+def shim_identity() -> str:
+    """It leaves out the toolchain, so that a compiled model opens where there is none."""
+    sources = [*sorted(_SOURCES.glob("*.[ch]")), _REGION_ABI]
+    return digest(platform.machine(), *_FLAGS, *(path.read_text("utf-8") for path in sources))
+
+
+def build_shim(folder: Path) -> None:
+    compile_object(_SOURCES / "shim.c", folder / "shim.o", _FLAGS, _TIMEOUT_SECONDS, libc=True)
+    link_library([folder / "shim.o"], folder / FILE_NAME, _TIMEOUT_SECONDS)
+    (folder / "shim.o").unlink()
+
+
+def load_shim(cache_dir: Path | None) -> ctypes.CDLL:
+    with open_cache(cache_dir).entry("shim", shim_identity(), build_shim) as entry:
+        return load_library(entry.folder / FILE_NAME)

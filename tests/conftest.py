@@ -1,0 +1,28 @@
+"""Every test shares one temporary cache, and none sees the user's own settings."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    # The workers of pytest-xdist have folders side by side.
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "omep-cache"
+    with pytest.MonkeyPatch.context() as patch:
+        from omep.options import OPTION_TABLE
+
+        # Where onnx-mlir is, and how to call it, is for its tests to read.
+        kept = {"compiler_path", "compiler_image"}
+        for option in OPTION_TABLE:
+            if option.name not in kept:
+                patch.delenv(option.variable, raising=False)
+        patch.setenv("OMEP_CACHE_DIR", os.environ.get("OMEP_TEST_CACHE", str(folder)))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def hook_off_for_child_processes():
+    """``omep.enable()`` sets the variable for good."""
+    os.environ.pop("OMEP_ENABLE", None)
