@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -69,7 +69,7 @@ def _attribute(graph: Graph, node: Node, key: str, value: Any) -> AttributeProto
         return helper.make_attribute(key, value)
     try:
         schema = onnx.defs.get_schema(node.op_type, graph.opsets[node.domain], node.domain)
-        kind: Any = schema.attributes[key].type.value
+        kind = cast(Any, schema.attributes[key].type).value
     except (onnx.defs.SchemaError, KeyError):
         kind = AttributeProto.INTS
     return AttributeProto(name=key, type=kind)

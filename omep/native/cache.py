@@ -24,8 +24,8 @@ from typing import Any
 import platformdirs
 
 from omep.errors import CacheError, OmepWarning, OptionError
+from omep.hashing import digest, file_digest
 from omep.native import folders
-from omep.native.hashing import digest, file_digest
 from omep.native.process import POLL_SECONDS, raise_if_cancelled
 
 __all__ = ["Cache", "Entry", "digest", "open_cache"]

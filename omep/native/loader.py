@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from omep.errors import CompileError
-from omep.native.hashing import file_digest
+from omep.hashing import file_digest
 
 _LARGEST_COPY = 16 << 20
 _loaded: dict[str, ctypes.CDLL] = {}

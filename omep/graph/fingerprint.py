@@ -1,0 +1,94 @@
+"""What a graph is, whatever its nodes, values and dimensions are called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from omep.graph.model import Array, Graph, is_structural
+from omep.hashing import digest
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Kept in parts, so that a cache miss can say which of them changed."""
+
+    wiring: str
+    attributes: str
+    types: str
+    constants: str
+    #: The graph's value names, in an order that every graph with this fingerprint shares.
+    names: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        return digest(self.wiring, self.attributes, self.types, self.constants)
+
+
+def fingerprint(graph: Graph, *, with_weights: bool = False) -> Fingerprint:
+    """Weights count by type and shape alone, unless ``with_weights``."""
+    walk = _Walk()
+    walk.graph(graph, with_weights)
+    parts = (walk.wiring, walk.attributes, walk.types, walk.constants)
+    wiring, attributes, types, constants = map(digest, parts)
+    return Fingerprint(wiring, attributes, types, constants, tuple(walk.numbers))
+
+
+def _content(array: Array) -> object:
+    if array.dtype.kind in "OUS":
+        return array.shape, array.tolist()
+    return (array.dtype.str, array.shape, array.tobytes()) if array.size <= 64 else digest(array)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.numbers = {"": 0}
+        self.dimensions: dict[str, str] = {}
+        self.wiring: list[Any] = []
+        self.attributes: list[Any] = []
+        self.types: list[Any] = []
+        self.constants: list[Any] = []
+
+    def graph(self, graph: Graph, with_weights: bool) -> None:
+        seen: dict[str, None] = {}
+
+        def number(names: tuple[str, ...]) -> list[int]:
+            seen.update(dict.fromkeys(names))
+            return [self.numbers.setdefault(name, len(self.numbers)) for name in names]
+
+        domains = {"", *(node.domain for node in graph.nodes)}
+        self.attributes.append(sorted(item for item in graph.opsets.items() if item[0] in domains))
+        self.wiring.append(number(graph.inputs))
+        for node in graph.nodes:
+            values = number(node.inputs), number(node.implicit_inputs), number(node.outputs)
+            self.wiring.append((node.domain, node.op_type, values))
+            self.attributes.append(
+                [(name, self._attribute(node.attributes[name])) for name in sorted(node.attributes)]
+            )
+        self.wiring.append(number(graph.outputs))
+        for name in seen:
+            self._value(graph, name, with_weights)
+
+    def _attribute(self, value: Any) -> object:
+        if isinstance(value, Graph):
+            # Nothing hands a body's constants to a library as data, so they all shape the code.
+            self.graph(value, with_weights=True)
+            return "graph", len(value.nodes)
+        return _content(value) if isinstance(value, np.ndarray) else value
+
+    def _value(self, graph: Graph, name: str, with_weights: bool) -> None:
+        number = self.numbers[name]
+        if (constant := graph.constants.get(name)) is not None:
+            self.types.append((number, constant.dtype.str, constant.shape))
+            if with_weights or is_structural(constant):
+                self.constants.append((number, _content(constant)))
+        elif (known := graph.types.get(name)) is not None:
+            shape = None if known.shape is None else [self._size(size) for size in known.shape]
+            self.types.append((number, int(known.dtype), shape, known.elements))
+
+    def _size(self, size: int | str | None) -> int | str | None:
+        if isinstance(size, str):
+            return self.dimensions.setdefault(size, f"d{len(self.dimensions)}")
+        return size

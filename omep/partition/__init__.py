@@ -1,0 +1,1 @@
+"""Regions and placement: pure functions from a graph to the nodes that are compiled."""
