@@ -29,5 +29,9 @@ class CacheError(OmepError):
     """There is nowhere to put compiled code, as when the disk is full."""
 
 
+class InputError(OmepError):
+    """A command was given a file, a model or inputs that it cannot use."""
+
+
 class OmepWarning(UserWarning):
     """Something runs on ONNX Runtime, or otherwise than the user asked."""

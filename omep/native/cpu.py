@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,13 +115,16 @@ def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
     return Cpu(arch)
 
 
+def _cpuinfo() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 @functools.cache
 def _detected_cpu() -> Cpu:
-    try:
-        cpuinfo = Path("/proc/cpuinfo").read_text(errors="replace")
-    except OSError:
-        cpuinfo = ""
-    return cpu_from_cpuinfo(platform.machine(), cpuinfo)
+    return cpu_from_cpuinfo(platform.machine(), _cpuinfo())
 
 
 def host_cpu() -> Cpu:
@@ -131,6 +135,13 @@ def host_cpu() -> Cpu:
     if not _detected_cpu().can_run(cpu := named_cpu(name)):
         raise OptionError(f"OMEP_CPU is {name}, but this CPU cannot run such code.")
     return cpu
+
+
+def describe_host() -> str:
+    cpu = host_cpu()
+    model = re.search(r"^model name\s*:\s*(.+)", _cpuinfo(), re.MULTILINE)
+    levels = [name for name, level in NAMED_CPUS.items() if cpu.can_run(level)]
+    return f"{model[1] if model else cpu.arch} ({levels[-1] if levels else 'portable'})"
 
 
 def usable_cores() -> int:

@@ -1,0 +1,1 @@
+"""Measuring and examining whole models: the work behind the commands."""
