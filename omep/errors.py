@@ -33,5 +33,9 @@ class InputError(OmepError):
     """A command was given a file, a model or inputs that it cannot use."""
 
 
+class CompiledModelError(OmepError):
+    """A model that was compiled ahead is not trusted, is damaged, or does not fit this CPU."""
+
+
 class OmepWarning(UserWarning):
     """Something runs on ONNX Runtime, or otherwise than the user asked."""

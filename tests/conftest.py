@@ -1,6 +1,7 @@
 """Every test shares one temporary cache, and none sees the user's own settings."""
 
 import os
+import signal
 
 import pytest
 
@@ -26,3 +27,11 @@ def shared_cache(tmp_path_factory):
 def hook_off_for_child_processes():
     """``omep.enable()`` sets the variable for good."""
     os.environ.pop("OMEP_ENABLE", None)
+
+
+@pytest.fixture
+def default_sigint():
+    """A job that a shell starts in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -58,7 +58,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "omep_configure": (None, _POINTER, c_int64, c_int, _POINTER),
     "omep_is_closed": (c_bool, _POINTER),
     "omep_free_provider": (None, _POINTER),
-    "omep_claim": (_POINTER, _POINTER, _POINTER, _SIZE),
+    "omep_claim": (_POINTER, _POINTER, _POINTER, _SIZE, c_bool),
     "omep_new_error": (_POINTER, c_char_p),
     "omep_take_error": (None, _POINTER, _POINTER, _SIZE),
     "omep_new_attribute": (_POINTER, c_char_p, _POINTER, c_int, _POINTER),
@@ -73,7 +73,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "omep_set_host_call": (None, _POINTER, _POINTER),
     "omep_free_region": (None, _POINTER),
     "omep_run_captured": (c_int, _POINTER, _POINTER),
-    "omep_forget_failure": (None, _POINTER),
+    "omep_take_failure": (_POINTER, _POINTER),
 }
 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c_int)(

@@ -23,6 +23,8 @@ class Creation:
     threads: int = 0
     #: Why the provider must claim nothing, if it must not.
     abstain: str = ""
+    #: The session's configuration entries, which only the provider can list.
+    config: dict[str, str] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     #: The first exception of a callback.
     error: BaseException | None = None
@@ -46,7 +48,10 @@ def creating(creation: Creation) -> Iterator[None]:
     finally:
         current.reset(token)
     if creation.error is not None:
-        raise creation.error
+        try:
+            raise creation.error
+        finally:
+            creation.error = None  # or its traceback would keep the failed session alive
 
 
 @contextmanager

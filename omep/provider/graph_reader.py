@@ -47,6 +47,8 @@ class Offer:
     scopes: tuple[Scope, ...]
     #: Empty for a model that came as bytes.
     model_path: str
+    #: Whether the model's own graph has EPContext nodes of this provider's.
+    compiled_ahead: bool
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,8 @@ def read_offer(shim: ctypes.CDLL, graph: int) -> Iterator[Offer]:
     """An EPContext node's strings are memoryviews, which die with the block."""
     with _describe(shim, shim.omep_describe_graph, graph) as reader:
         model_path, scopes = reader.name(), tuple(reader.scopes())
-        yield Offer(*reader.graph(), scopes, model_path)
+        compiled_ahead = bool(reader.number())
+        yield Offer(*reader.graph(), scopes, model_path, compiled_ahead)
 
 
 def read_fusion(shim: ctypes.CDLL, fused_node: int, graph: int) -> Fusion:

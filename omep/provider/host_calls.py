@@ -25,15 +25,15 @@ class Call:
     inputs: Sequence[Array]
     output_types: Sequence[DType]
 
-    def run_compiled(self) -> list[Array] | None:
-        """What the region's library makes of the inputs, or ``None`` if it fails."""
+    def run_compiled(self) -> list[Array]:
+        """What the region's library makes of the inputs."""
         outputs = (abi.Tensor * len(self.output_types))()
         status = self.shim.omep_run_captured(self.runtime, outputs)
         if status in (abi.NO_MEMORY, abi.TERMINATED):
             raise MemoryError  # The cause is recorded, and the first one counts.
+        abi.check(self.shim, self.shim.omep_take_failure(self.runtime))
         if status != abi.OK or not all(tensor.data for tensor in outputs):
-            self.shim.omep_forget_failure(self.runtime)
-            return None
+            raise OmepError("a region failed and gave no cause")
         pairs = zip(outputs, self.output_types, strict=True)
         return [abi.view_tensor(tensor, dtype.numpy) for tensor, dtype in pairs]
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omep.report import NodeReport, RegionReport, Report
 
 
 @dataclass
 class Ledger:
-    regions: list[RegionReport] = field(default_factory=list)
+    #: By the region's address in the shim.
+    regions: dict[int, RegionReport] = field(default_factory=dict)
     #: By graph, then by node id. A graph is offered again after its functions are inlined.
     left: dict[Hashable, dict[int, NodeReport]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -18,6 +19,11 @@ class Ledger:
     def left_in(self, graph: Hashable) -> Mapping[int, NodeReport]:
         return self.left.get(graph, {})
 
+    def give_back(self, region: int, reason: str) -> None:
+        """ONNX Runtime runs the region's nodes after all."""
+        nodes = self.regions.pop(region).nodes
+        self.left[region] = {i: replace(node, reason=reason) for i, node in enumerate(nodes)}
+
     def report(self) -> Report:
         left = tuple(node for nodes in self.left.values() for node in nodes.values())
-        return Report(tuple(self.regions), left, tuple(dict.fromkeys(self.notes)))
+        return Report(tuple(self.regions.values()), left, tuple(dict.fromkeys(self.notes)))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import platform
 from pathlib import Path
 
-from omep.native.cache import digest, open_cache
+from omep.hashing import digest
+from omep.native.cache import open_cache
 from omep.native.loader import load_library
 from omep.native.toolchain import compile_object, link_library
 
@@ -30,6 +32,34 @@ def build_shim(folder: Path) -> None:
     (folder / "shim.o").unlink()
 
 
-def load_shim(cache_dir: Path | None) -> ctypes.CDLL:
+def shim_bytes(cache_dir: Path | None) -> bytes:
     with open_cache(cache_dir).entry("shim", shim_identity(), build_shim) as entry:
+        return (entry.folder / FILE_NAME).read_bytes()
+
+
+def load_shim(cache_dir: Path | None, trusted_model: str | bytes | None = None) -> ctypes.CDLL:
+    """A compiled model's own copy spares a new machine the compiler."""
+    cache, identity = open_cache(cache_dir), shim_identity()
+    copy = None
+    if trusted_model and not cache.has("shim", identity):
+        copy = _copy_in(trusted_model, identity)
+
+    def unpack(folder: Path) -> None:
+        (folder / FILE_NAME).write_bytes(copy or b"")
+
+    # The copy is kept apart, where no session that has not trusted the model finds it.
+    source = ("unpacked", digest(copy), unpack) if copy else ("shim", identity, build_shim)
+    with cache.entry(*source) as entry:
         return load_library(entry.folder / FILE_NAME)
+
+
+def _copy_in(model: str | bytes, identity: str) -> bytes | None:
+    from omep.provider.bundle import find_shim
+
+    if isinstance(model, bytes):
+        return find_shim(identity, model)
+    try:
+        with Path(model).open("rb") as file:
+            return find_shim(identity, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):
+        return None

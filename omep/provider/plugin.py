@@ -1,15 +1,18 @@
-"""Registers the shim with ONNX Runtime, and answers its callbacks."""
+"""Registers the shim with ONNX Runtime, and answers its callbacks.
+
+The hook runs this module from within ``import onnxruntime``, so it imports that, and all that
+only a session needs, late.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import onnxruntime
+from typing import TYPE_CHECKING, Any
 
 from omep._version import __version__
 from omep.errors import OmepError
@@ -17,9 +20,11 @@ from omep.native.cpu import unsupported_platform
 from omep.options import PROVIDER_NAME
 from omep.provider import abi, creation
 from omep.provider.library import load_shim
-from omep.provider.provider import Provider
 
-OLDEST_ONNXRUNTIME = (1, 24, 2)
+if TYPE_CHECKING:
+    from omep.provider.provider import Provider
+
+OLDEST_ONNXRUNTIME = (1, 25)
 
 
 class Plugin:
@@ -46,6 +51,8 @@ class Plugin:
                     self._shim.omep_free_provider(address)
 
     def _open(self, status: Any, address: int, session_options: int) -> None:
+        from omep.provider.provider import Provider
+
         provider = Provider(self._shim, address, creation.current.get() or creation.Creation())
         self._providers[address] = provider
         # After an error here Python would retry on the CPU, so it waits for ``_accept``.
@@ -66,7 +73,8 @@ class Plugin:
         provider = self._providers[address]
 
         def accept() -> None:
-            region[0] = provider.accept(graph, fused_node).address
+            accepted, context[0] = provider.accept(graph, fused_node)
+            region[0] = accepted.address
 
         if _attempt(provider, accept):
             status[0] = None
@@ -96,22 +104,33 @@ _lock = threading.RLock()
 _plugin: Plugin | None = None
 
 
-def register(cache_dir: Path | None = None) -> Plugin:
+def _renew_lock() -> None:
+    """The thread that held it at a fork does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def register(cache_dir: Path | None = None, trusted_model: str | bytes | None = None) -> Plugin:
     """Make the provider's name known to ONNX Runtime, or raise the reason why it cannot be."""
+    import onnxruntime
+
     global _plugin
     with _lock:
-        if reason := unsupported_platform() or _unsupported_onnxruntime():
+        if reason := unsupported_platform() or _too_old(onnxruntime.__version__):
             raise OmepError(reason)
         if _plugin is None:
-            shim = load_shim(cache_dir)
+            shim = load_shim(cache_dir, trusted_model)
             plugin = Plugin(shim)
             onnxruntime.register_execution_provider_library(PROVIDER_NAME, shim._name)
             _plugin = plugin
         return _plugin
 
 
-def _unsupported_onnxruntime() -> str | None:
-    version = onnxruntime.__version__
+def _too_old(version: str) -> str | None:
     if tuple(int(part) for part in version.split(".")[:3] if part.isdecimal()) < OLDEST_ONNXRUNTIME:
         oldest = ".".join(map(str, OLDEST_ONNXRUNTIME))
         return f"onnxruntime {version} is too old: run `pip install 'onnxruntime>={oldest}'`"

@@ -5,55 +5,70 @@ from __future__ import annotations
 import ctypes
 import os
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from omep.errors import CompilerNotFoundError, OmepError, OmepWarning, OptionError
+from omep.errors import (
+    CompiledModelError,
+    CompilerNotFoundError,
+    OmepError,
+    OmepWarning,
+    OptionError,
+)
 from omep.graph.model import DType, Graph
 from omep.options import PROVIDER_NAME, Options, parse_options
 from omep.provider import abi, graph_reader, host_calls, threads
 from omep.provider.creation import Creation
 from omep.provider.graph_reader import Offer
-from omep.provider.planning import PlannedRegion, plan_graph
 from omep.provider.regions import Region
 from omep.report import NodeReport, RegionReport
 
-_OPTION_PREFIX = f"ep.{PROVIDER_NAME.lower()}."
+if TYPE_CHECKING:
+    from omep.provider.context_writer import ContextNode
+    from omep.provider.planning import PlannedRegion
+
+OPTION_PREFIX = f"ep.{PROVIDER_NAME.lower()}."
 #: For memory-safety tests: which end of every buffer lies against a page that cannot be touched.
 GUARD_VARIABLE = "_OMEP_GUARD_PAGES"
 _GUARD_SIDES = {"end": 1, "start": 2}
 #: No compiler knows this domain, so none takes a node that is shown to it there.
 _TAKEN_DOMAIN = "omep.taken"
 #: The user's own mistakes, and warnings that the user has made errors, never fall back.
-_ALWAYS_RAISED = (OptionError, CompilerNotFoundError, Warning)
+_ALWAYS_RAISED = (OptionError, CompilerNotFoundError, CompiledModelError, Warning)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Claim:
     region: Region
-    positions: tuple[int, ...]
+    positions: Sequence[int]
     report: RegionReport
     graph_key: Hashable
+    #: What stands for the region in a model that is being compiled ahead.
+    context: ContextNode | None = None
 
 
 class Provider:
     def __init__(self, shim: ctypes.CDLL, address: int, creation: Creation) -> None:
         self._shim, self._address, self.creation = shim, address, creation
         self._options = Options()
+        self._threads = creation.threads or threads.default_pool_size()
+        self._compiles_ahead = False
         #: The latest graph's claims, by the ids of their nodes.
         self._claims: dict[frozenset[int], _Claim] = {}
         self._accepted: list[Region] = []
 
     def configure(self, session_options: int) -> None:
-        config = graph_reader.read_config(self._shim, session_options)
+        config = self.creation.config = graph_reader.read_config(self._shim, session_options)
         self._shim.omep_configure(
             self._address,
-            self.creation.threads or threads.default_pool_size(),
+            self._threads,
             _GUARD_SIDES.get(os.environ.get(GUARD_VARIABLE, ""), 0),
             threads.torch_openmp() if config.get("omep.thread_pool") == "openmp" else None,
         )
-        ours = {key: value for key, value in config.items() if key.startswith(_OPTION_PREFIX)}
-        self._options = parse_options({k.removeprefix(_OPTION_PREFIX): v for k, v in ours.items()})
+        self._compiles_ahead = config.get("ep.context_enable") == "1"
+        ours = {key: value for key, value in config.items() if key.startswith(OPTION_PREFIX)}
+        self._options = parse_options({k.removeprefix(OPTION_PREFIX): v for k, v in ours.items()})
 
     def claim(self, graph: int, support: int) -> None:
         self.discard_claims()
@@ -69,19 +84,20 @@ class Provider:
             if free := [handle.address for handle in offer.handles if not handle.owner]:
                 self._fuse(support, free[:1])
 
-    def accept(self, graph: int, fused_node: int) -> Region:
+    def accept(self, graph: int, fused_node: int) -> tuple[Region, int | None]:
+        """The fused node's region, and its EPContext node if the model is compiled ahead."""
         fusion = graph_reader.read_fusion(self._shim, fused_node, graph)
         claim = self._claims.get(fusion.node_ids)
         if claim is None:
             raise OmepError("ONNX Runtime fused other nodes than the provider claimed")
         claim.region.connect(fusion)
-        del self._claims[fusion.node_ids]
-        self._accepted.append(claim.region)
+        context = claim.context.create(self._shim, fusion.name) if claim.context else None
         ledger = self.creation.ledger
-        ledger.regions.append(replace(claim.report, name=fusion.name))
+        ledger.regions[claim.region.address] = replace(claim.report, name=fusion.name)
         for node_id in fusion.node_ids:
             del ledger.left[claim.graph_key][node_id]
-        return claim.region
+        self._accepted.append(self._claims.pop(fusion.node_ids).region)
+        return claim.region, context
 
     def discard_claims(self) -> None:
         while self._claims:
@@ -89,19 +105,19 @@ class Provider:
 
     def _fuse(self, support: int, nodes: list[int]) -> None:
         addresses = abi.array_of(ctypes.c_void_p, nodes)
-        abi.check(self._shim, self._shim.omep_claim(support, addresses, len(nodes)))
+        drop_weights = not self._compiles_ahead
+        abi.check(self._shim, self._shim.omep_claim(support, addresses, len(nodes), drop_weights))
 
     def _choose(self, offer: Offer) -> Mapping[int, str]:
         """Make the claims, and say why each other node is left."""
         everything = range(len(offer.handles))
-        if self.creation.abstain or all(handle.owner for handle in offer.handles):
-            return dict.fromkeys(everything, self.creation.abstain)
+        if reason := self._reason_to_abstain(offer):
+            return dict.fromkeys(everything, reason)
+        if offer.compiled_ahead:
+            self._claim_stored(offer)
+            return dict.fromkeys(everything, "it was left when the model was compiled ahead")
         try:
-            plan = plan_graph(_without_taken_nodes(offer), self._options)
-            report = plan.report()
-            self.creation.ledger.notes += report.notes
-            for planned, region_report in zip(plan.regions, report.regions, strict=True):
-                self._load(offer, planned, region_report)
+            return self._claim_planned(offer)
         except _ALWAYS_RAISED:
             raise
         except Exception as error:
@@ -111,35 +127,101 @@ class Provider:
             reason = f"omep failed on this graph ({type(error).__name__}: {error})"
             warnings.warn(f"{reason}, so it runs on ONNX Runtime", OmepWarning, stacklevel=1)
             return dict.fromkeys(everything, reason)
+
+    def _reason_to_abstain(self, offer: Offer) -> str:
+        if all(handle.owner for handle in offer.handles):
+            return "another provider has it"
+        if self._compiles_ahead and offer.compiled_ahead:
+            raise CompiledModelError("the model is compiled already")
+        if self._compiles_ahead and offer.scopes:
+            return "ONNX Runtime cannot save compiled code inside the body of a node"
+        if self._compiles_ahead and self._accepted:
+            return "ONNX Runtime cannot save compiled code for a function that it inlines late"
+        return self.creation.abstain
+
+    def _claim_stored(self, offer: Offer) -> None:
+        from omep.provider.context_reader import ContextReader, is_our_context
+
+        reader = ContextReader(self.creation.config, self._options, offer.model_path)
+        for position, node in enumerate(offer.graph.nodes):
+            if is_our_context(node) and not offer.handles[position].owner:
+                stored = reader.open(offer.graph, node)
+                region = Region(self._shim, self._address, stored.inputs, stored.outputs)
+                self._add_claim(offer, region, [position], stored.report)
+                region.prepare(stored.library, stored.weights)
+        if self._options.verify:
+            self.creation.ledger.notes.append("verify needs the model that this was compiled from.")
+
+    def _claim_planned(self, offer: Offer) -> Mapping[int, str]:
+        from omep.provider.planning import plan_graph
+
+        plan = plan_graph(_without_taken_nodes(offer), self._options, depth=len(offer.scopes))
+        report = plan.report()
+        self.creation.ledger.notes += report.notes
+        regions = list(zip(plan.regions, report.regions, strict=True))
+        claims = [self._load(offer, *pair) for pair in regions]
+        if self._compiles_ahead:
+            from omep.provider.context_writer import ContextWriter
+
+            writer = ContextWriter(self.creation.config, self._options)
+            for claim, node in zip(claims, writer.describe(regions, offer.model_path), strict=True):
+                claim.context = node
         return plan.refusals
 
-    def _load(self, offer: Offer, planned: PlannedRegion, report: RegionReport) -> None:
+    def _add_claim(
+        self, offer: Offer, region: Region, positions: Sequence[int], report: RegionReport
+    ) -> _Claim:
+        claim = _Claim(region, positions, report, _key(offer))
+        self._claims[frozenset(offer.handles[position].id for position in positions)] = claim
+        return claim
+
+    def _load(self, offer: Offer, planned: PlannedRegion, report: RegionReport) -> _Claim:
         graph = planned.graph
-        inputs, outputs = _dtypes(graph, graph.inputs), _dtypes(graph, graph.outputs)
+        inputs, outputs = _ports(graph, graph.inputs), _ports(graph, graph.outputs)
         region = Region(self._shim, self._address, inputs, outputs)
-        node_ids = frozenset(offer.handles[position].id for position in planned.nodes)
-        self._claims[node_ids] = _Claim(region, tuple(planned.nodes), report, _key(offer))
+        claim = self._add_claim(offer, region, planned.nodes, report)
         if planned.host_call is not None:
             region.run_in_python(host_calls.plain_handler(planned.host_call))
         else:
             assert planned.library is not None
             constants = list(graph.constants.values())
             region.prepare(planned.library, [constants[i] for i in planned.manifest.weights])
+        if self._options.verify:
+            self._verify(region, planned)
+        return claim
+
+    def _verify(self, region: Region, planned: PlannedRegion) -> None:
+        from omep.provider.verification import Verifier, is_random
+
+        ledger, address = self.creation.ledger, region.address
+        if is_random(planned.graph):
+            ledger.notes.append("verify skips a region that has a random operator.")
+            return
+        verifier = Verifier(
+            planned.graph,
+            planned.host_call,
+            runs=self._options.verify,
+            precision=self._options.precision,
+            threads=self._threads,
+            on_pass=(lambda: None) if planned.host_call else region.way_to_run_natively(),
+            on_mismatch=lambda reason: ledger.give_back(address, reason),
+        )
+        region.run_in_python(verifier)
 
     def _record(self, offer: Offer, refusals: Mapping[int, str]) -> None:
         """Claimed nodes count as left too, until they are accepted."""
         earlier = self.creation.ledger.left_in(_key(offer))
         left = {}
-        for position, (node, handle) in enumerate(
-            zip(offer.graph.nodes, offer.handles, strict=True)
-        ):
-            if handle.owner == PROVIDER_NAME or node.domain == PROVIDER_NAME:
+        for position, handle in enumerate(offer.handles):
+            node = offer.graph.nodes[position]
+            if PROVIDER_NAME in (handle.owner, node.domain):
                 continue
             reason = refusals.get(position, "ONNX Runtime did not accept its region")
             if handle.owner:
                 reason = f"{handle.owner} comes earlier in the list of providers"
                 reason = earlier[handle.id].reason if handle.id in earlier else reason
-            left[handle.id] = NodeReport(node.name, node.op_type, reason)
+            name = node.name or next(iter(node.outputs), "")
+            left[handle.id] = NodeReport(name, node.op_type, reason)
         self.creation.ledger.left[_key(offer)] = left
 
 
@@ -147,16 +229,16 @@ def _key(offer: Offer) -> Hashable:
     return offer.scopes, offer.graph.outputs
 
 
-def _dtypes(graph: Graph, names: tuple[str, ...]) -> dict[str, DType]:
-    return {name: graph.types[name].dtype for name in names}
+def _ports(graph: Graph, names: Sequence[str]) -> list[tuple[str, DType]]:
+    return [(name, graph.types[name].dtype) for name in names]
 
 
 def _without_taken_nodes(offer: Offer) -> Graph:
+    if not any(handle.owner for handle in offer.handles):
+        return offer.graph
     nodes = [
         replace(node, domain=_TAKEN_DOMAIN, attributes={}) if handle.owner else node
         for node, handle in zip(offer.graph.nodes, offer.handles, strict=True)
     ]
-    if not any(handle.owner for handle in offer.handles):
-        return offer.graph
     opsets = {**offer.graph.opsets, _TAKEN_DOMAIN: 1}
     return replace(offer.graph, nodes=tuple(nodes), opsets=opsets)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ class Region:
         self,
         shim: ctypes.CDLL,
         provider: int,
-        inputs: Mapping[str, DType],
-        outputs: Mapping[str, DType],
+        inputs: Sequence[tuple[str, DType]],
+        outputs: Sequence[tuple[str, DType]],
     ) -> None:
         self._shim, self.inputs, self.outputs = shim, inputs, outputs
         self._host_function: Any = None
@@ -51,22 +52,23 @@ class Region:
         abi.check(self._shim, status)
 
     def run_in_python(self, handler: host_calls.Handler) -> None:
-        types = list(self.inputs.values()), list(self.outputs.values())
+        types = [dtype for _, dtype in self.inputs], [dtype for _, dtype in self.outputs]
         self._host_function = host_calls.as_c_function(self._shim, handler, *types)
         self._shim.omep_set_host_call(self.address, self._host_function)
 
-    def run_natively(self) -> None:
-        """The host function is kept, for other threads may still be inside it."""
-        self._shim.omep_set_host_call(self.address, None)
+    def way_to_run_natively(self) -> Callable[[], None]:
+        """For a handler to keep: it holds no reference to this object, and so makes no cycle."""
+        return functools.partial(self._shim.omep_set_host_call, self.address, None)
 
     def connect(self, fusion: Fusion) -> None:
         """Match inputs and outputs to the fused node's, which ONNX Runtime orders its own way."""
         given = {name: position for position, name in enumerate(fusion.inputs)}
         wanted = {name: position for position, name in enumerate(fusion.outputs)}
-        if strays := (self.inputs.keys() - given.keys()) | (wanted.keys() - self.outputs.keys()):
+        strays = dict(self.inputs).keys() - given.keys() | wanted.keys() - dict(self.outputs).keys()
+        if strays:
             raise OmepError(f"a region and its fused node disagree on {sorted(strays)}")
-        ports = [(given[name], dtype) for name, dtype in self.inputs.items()]
-        ports += [(wanted.get(name, -1), dtype) for name, dtype in self.outputs.items()]
+        ports = [(given[name], dtype) for name, dtype in self.inputs]
+        ports += [(wanted.get(name, -1), dtype) for name, dtype in self.outputs]
         table = np.array([(position, dtype.numpy.itemsize) for position, dtype in ports], np.int64)
         self._shim.omep_connect_region(self.address, table.ctypes.data)
 

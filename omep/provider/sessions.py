@@ -1,7 +1,8 @@
 """Wraps the one method with which ONNX Runtime's class makes and remakes its sessions.
 
 The class is patched in place, because libraries import it by name and check ``isinstance``.
-A session that does not use the provider is made exactly as before.
+A session that does not use the provider is made exactly as before. The hook runs this module
+from within ``import onnxruntime``, so its top level must not import that.
 """
 
 from __future__ import annotations
@@ -13,43 +14,54 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import onnxruntime
-
 from omep.errors import OmepWarning
 from omep.options import PROVIDER_NAME, Options, format_options, parse_options
-from omep.provider import plugin
-from omep.provider.creation import Creation, creating
+from omep.provider import account, hook, plugin
+from omep.provider.creation import Creation, creating, current
 from omep.report import Report
 
 CPU = "CPUExecutionProvider"
+#: Azure's provider is in every wheel, and runs no standard operator.
+_NO_ACCELERATORS = {CPU, "AzureExecutionProvider", PROVIDER_NAME}
 Providers = list[tuple[str, dict[Any, Any]]]
 
 _warned: set[str] = set()
 
 
 def patch_onnxruntime() -> None:
+    import onnxruntime
+
     original = onnxruntime.InferenceSession._create_inference_session
     if getattr(original, "patched_by_omep", False):
         return
 
     @functools.wraps(original)
     def create(session: Any, providers: Any, provider_options: Any, *args: Any, **kw: Any) -> None:
-        vars(session).pop("_omep_ledger", None)
+        vars(session).pop("_omep_creation", None)
         chosen = _choose_providers(session, providers, provider_options)
         if chosen is None:
             original(session, providers, provider_options, *args, **kw)
-        else:
+            return
+        try:
             _create(session, chosen, lambda listed: original(session, listed, None, *args, **kw))
+        except Exception as error:
+            # After a ValueError or a RuntimeError, ONNX Runtime's class would retry on the CPU.
+            if type(error).__module__.startswith("omep"):
+                session._enable_fallback = False
+            raise
 
     create.patched_by_omep = True  # type: ignore[attr-defined]
     onnxruntime.InferenceSession._create_inference_session = create
 
 
+def creation_of(session: Any) -> Creation | None:
+    """``None`` for a session that does not use the provider."""
+    return getattr(session, "_omep_creation", None)
+
+
 def report_of(session: Any) -> Report:
-    """The report of any session that was made after ``patch_onnxruntime``."""
-    if ledger := getattr(session, "_omep_ledger", None):
-        report: Report = ledger.report()
-        return report
+    if creation := creation_of(session):
+        return creation.ledger.report()
     return Report(notes=(f"{PROVIDER_NAME} is not among the session's providers.",))
 
 
@@ -69,6 +81,7 @@ def _pair_up(providers: Any, provider_options: Any) -> Providers | None:
     """Names with their options; ``None`` for arguments that ONNX Runtime will reject."""
     if not isinstance(providers, Sequence) or isinstance(providers, str):
         return [] if providers is None else None
+    pairs: list[Any]
     if provider_options is None:
         pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in providers]
     elif isinstance(provider_options, Sequence) and len(provider_options) == len(providers):
@@ -88,63 +101,61 @@ def _pair_up(providers: Any, provider_options: Any) -> Providers | None:
 def _choose_providers(session: Any, providers: Any, provider_options: Any) -> Providers | None:
     """The providers of a session that uses ours; ``None`` for any other session."""
     pairs = _pair_up(providers, provider_options)
-    if pairs is None:
-        return None
-    if PROVIDER_NAME in dict(pairs):
-        return pairs
     settings = session._sess_options
-    if not pairs and settings is not None and settings.has_providers():
+    if pairs is None or (not pairs and settings is not None and settings.has_providers()):
         return None
-    if not pairs and getattr(session, "_omep_by_default", False):
-        return [(PROVIDER_NAME, {})]
-    return None
+    ours = [pair for pair in pairs if pair[0] == PROVIDER_NAME]
+    if getattr(session, "_omep_by_default", False):
+        return (pairs if ours else None) if pairs else [(PROVIDER_NAME, {})]
+    retrying = providers is getattr(session, "_fallback_providers", ())
+    if hook.takes_every_session() and not retrying and _is_plain_cpu_session(settings, pairs):
+        return [*(ours or [(PROVIDER_NAME, {})]), *(pair for pair in pairs if pair not in ours)]
+    return pairs if ours else None
 
 
-def _config_entry(settings: Any, key: str) -> str:
+def _is_plain_cpu_session(settings: Any, providers: Providers) -> bool:
+    import onnxruntime
+
+    if current.get() is not None:  # omep's own reference for another session
+        return False
+    if set(dict(providers)).intersection(onnxruntime.get_available_providers()) - _NO_ACCELERATORS:
+        return False
+    return settings is None or not (
+        settings.optimized_model_filepath or _is_set(settings, "ep.context_enable")
+    )
+
+
+def _is_set(settings: Any, key: str) -> bool:
     try:
-        return str(settings.get_session_config_entry(key))
+        return settings is not None and settings.get_session_config_entry(key) == "1"
     except RuntimeError:
-        return ""
+        return False
 
 
 def _create(session: Any, providers: Providers, create: Callable[[Providers], None]) -> None:
-    settings = session._sess_options or onnxruntime.SessionOptions()
-    creation = Creation(threads=max(settings.intra_op_num_threads, 0))
-    if settings.optimized_model_filepath:
+    settings = session._sess_options
+    creation = Creation(threads=max(settings.intra_op_num_threads, 0) if settings else 0)
+    if settings and settings.optimized_model_filepath:
         creation.abstain = "the session saves an optimised model, which cannot hold compiled nodes"
     # Unless it is listed, ONNX Runtime warns of every node that is left to it.
-    cpu_allowed = _config_entry(settings, "session.disable_cpu_ep_fallback") != "1"
-    if cpu_allowed and CPU not in dict(providers):
+    if CPU not in dict(providers) and not _is_set(settings, "session.disable_cpu_ep_fallback"):
         providers = [*providers, (CPU, {})]
-    options = _fatal(session, lambda: parse_options(dict(providers)[PROVIDER_NAME]))
-    loaded = _fatal(session, lambda: _load_plugin(options, creation))
-    if loaded is None:
-        create([pair for pair in providers if pair[0] != PROVIDER_NAME])
-    else:
-        try:
-            with creating(creation):
-                create([_as_text(name, given, options) for name, given in providers])
-        finally:
-            if creation.error is not None:
-                session._enable_fallback = False
-                creation.error = None
+    options = parse_options(next(given for name, given in providers if name == PROVIDER_NAME))
+    if loaded := _load_plugin(session, options, creation):
+        with creating(creation):
+            create([_as_text(name, given, options) for name, given in providers])
         weakref.finalize(session._sess, loaded.forget_closed_providers).atexit = False
         _return_freed_memory()
-    session._omep_ledger = creation.ledger
+    else:
+        create([pair for pair in providers if pair[0] != PROVIDER_NAME])
+    session._omep_creation = creation
+    account.record(session._model_path, creation.ledger.report())
 
 
-def _fatal(session: Any, step: Callable[[], Any]) -> Any:
-    """After a ValueError or a RuntimeError, ONNX Runtime's class would retry on the CPU."""
+def _load_plugin(session: Any, options: Options, creation: Creation) -> plugin.Plugin | None:
+    model = session._model_path or session._model_bytes
     try:
-        return step()
-    except Exception:
-        session._enable_fallback = False
-        raise
-
-
-def _load_plugin(options: Options, creation: Creation) -> plugin.Plugin | None:
-    try:
-        return plugin.register(options.cache_dir)
+        return plugin.register(options.cache_dir, model if options.trust_compiled_model else None)
     except Exception as error:
         if options.on_error == "raise":
             raise
@@ -153,17 +164,16 @@ def _load_plugin(options: Options, creation: Creation) -> plugin.Plugin | None:
 
 
 def _as_text(name: str, given: Mapping[Any, Any], options: Options) -> tuple[str, dict[Any, Any]]:
-    """ONNX Runtime would turn a list of op types, or ``None``, into its ``repr``."""
+    """ONNX Runtime would pass on a list of op types, or ``None``, as its ``repr``."""
     if name != PROVIDER_NAME:
         return name, dict(given)
     texts = format_options(options)
-    return name, {
-        key: texts.get(key, _plain(value)) for key, value in given.items() if value is not None
+    plain = {
+        key: "" if isinstance(value, list | tuple | set | frozenset) else value
+        for key, value in given.items()
+        if value is not None
     }
-
-
-def _plain(value: Any) -> str:
-    return "" if isinstance(value, list | tuple | set | frozenset) else str(value)
+    return name, {key: texts.get(key, value) for key, value in plain.items()}
 
 
 def _return_freed_memory() -> None:

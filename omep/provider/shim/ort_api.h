@@ -75,6 +75,7 @@ typedef const char *text;
   F(358, ort_status, Node_GetImplicitInputs, (ort_object, ort_object *, size_t))                   \
   F(359, ort_status, Node_GetNumAttributes, (ort_object, size_t *))                                \
   F(360, ort_status, Node_GetAttributes, (ort_object, ort_object *, size_t))                       \
+  F(361, ort_status, Node_GetAttributeByName, (ort_object, text, ort_object *))                    \
   F(362, ort_status, OpAttr_GetTensorAttributeAsOrtValue, (ort_object, ort_object *))              \
   F(363, ort_status, OpAttr_GetType, (ort_object, int *))                                          \
   F(364, ort_status, OpAttr_GetName, (ort_object, text *))                                         \

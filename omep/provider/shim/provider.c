@@ -29,7 +29,7 @@ static ort_status answer(ort_status status) {
   return ort.CreateStatus(ORT_FAIL, "Interrupted");
 }
 
-static text get_name(const void *self) { return "OnnxMlirProvider"; }
+static text get_name(const void *self) { return PROVIDER_NAME; }
 static text get_vendor(const void *self) { return "omep"; }
 static text get_version(const void *self) { return version; }
 static uint32_t get_vendor_id(const void *self) { return 0; }
@@ -177,8 +177,9 @@ EXPORT region *omep_new_region(provider *p, size_t input_count, size_t output_co
   return new_region(&p->services, input_count, output_count);
 }
 
-EXPORT ort_status omep_claim(ort_object support, const ort_object *nodes, size_t count) {
-  ort_node_fusion_options options = {ORT_VERSION, .drop_constant_initializers = true};
+EXPORT ort_status omep_claim(ort_object support, const ort_object *nodes, size_t count,
+                             bool drop_weights) {
+  ort_node_fusion_options options = {ORT_VERSION, drop_weights};
   return ort.EpGraphSupportInfo_AddNodesToFuse(support, nodes, count, &options);
 }
 

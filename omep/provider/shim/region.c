@@ -71,10 +71,11 @@ EXPORT int omep_run_captured(omep_runtime *runtime, omep_tensor *outputs) {
 }
 
 /* Lets a host call answer in place of compiled code that has failed. */
-EXPORT void omep_forget_failure(omep_runtime *runtime) {
+EXPORT ort_status omep_take_failure(omep_runtime *runtime) {
   call *c = (call *)runtime;
-  if (c->error) ort.ReleaseStatus(c->error);
+  ort_status error = c->error;
   c->error = NULL;
+  return error;
 }
 
 static ort_status create_state(ort_node_compute_info *info, ort_object context, void **state) {

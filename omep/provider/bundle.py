@@ -1,0 +1,76 @@
+"""The native code inside a compiled model. docs/deployment.md describes the format.
+
+Users keep these files: every later release must read what any earlier one wrote.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import mmap
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from omep.errors import CompiledModelError
+from omep.hashing import digest
+
+FORMAT = 1
+_INDEX = "index.json"
+#: What damaged or truncated bytes can raise on their way through zipfile and json.
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError, TypeError, ValueError)
+
+
+@dataclass
+class Bundle:
+    #: By the EPContext node's ``partition_name``.
+    regions: dict[str, Any] = field(default_factory=dict)
+    #: By their digests.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def add_file(self, data: bytes) -> str:
+        self.files[digest(data)] = data
+        return digest(data)
+
+    def to_bytes(self) -> bytes:
+        index = json.dumps({"format": FORMAT, "regions": self.regions}, indent=1).encode()
+        output = io.BytesIO()
+        with zipfile.ZipFile(output, "w") as archive:
+            for name, data in {_INDEX: index, **self.files}.items():
+                archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that builds repeat
+        return output.getvalue()
+
+
+class BundleReader:
+    """Reads only the files that are asked for, so code for other CPUs costs nothing."""
+
+    def __init__(self, data: bytes) -> None:
+        self._archive = zipfile.ZipFile(io.BytesIO(data))
+        index = json.loads(self._archive.read(_INDEX))
+        if index["format"] > FORMAT:
+            raise CompiledModelError(
+                f"the compiled model has format {index['format']}, and this omep reads formats "
+                f"up to {FORMAT}: upgrade omep"
+            )
+        self.regions: Mapping[str, Any] = index["regions"]
+
+    def file(self, name: str) -> bytes:
+        return self._archive.read(name)
+
+
+def shim_note(identity: str, library: bytes) -> bytes:
+    """A copy of the shim, in a form that is found without parsing the model."""
+    return b"omep-shim:%b:%b;" % (identity.encode(), base64.b64encode(zlib.compress(library)))
+
+
+def find_shim(identity: str, model: bytes | mmap.mmap) -> bytes | None:
+    start = model.find(b"omep-shim:%b:" % identity.encode())
+    note = re.compile(rb"omep-shim:\w+:([\w+/=]+);").match(model, start) if start >= 0 else None
+    try:
+        return zlib.decompress(base64.b64decode(note[1])) if note else None
+    except DAMAGE:
+        return None

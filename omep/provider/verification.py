@@ -1,0 +1,150 @@
+"""The ``verify`` option: a region's first runs are compared with ONNX Runtime's."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from omep.compilers.interface import HostCall
+from omep.errors import OmepWarning
+from omep.graph.links import bodies
+from omep.graph.model import Array, Graph
+from omep.provider.host_calls import Call
+
+RANDOM_OPS = frozenset(
+    {
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    }
+)
+#: Of an output's largest value. Sums in another order stay well below these.
+_TOLERANCES = {"fp32": 1e-3, "float16": 1e-2, "bf16": 5e-2}
+#: Below this, an output is the rounding error of terms that cancel.
+_NOISE = 1e-6
+
+
+def disagreement(actual: Sequence[Array], expected: Sequence[Array], precision: str) -> str | None:
+    """How the first output that is wrong differs, or ``None``."""
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if words := _difference(got, wanted, precision):
+            return f"output {index} {words}"
+    return None
+
+
+def _difference(got: Array, wanted: Array, precision: str) -> str | None:
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return f"is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+    if wanted.dtype.kind != "f":
+        wrong = np.count_nonzero(got != wanted)
+        return f"differs in {wrong} of {wanted.size} elements" if wrong else None
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return "has NaN or infinity in other places"
+    exact = wanted[finite].astype(np.float64)
+    error = np.abs(got[finite] - exact).max(initial=0)
+    # A mask of the lowest float would hide any error in the values beside it.
+    largest = np.abs(exact).max(initial=0, where=np.abs(exact) < 1e30)
+    tolerance = max(_TOLERANCES[precision], _TOLERANCES.get(wanted.dtype.name, 0))
+    allowed = tolerance * np.maximum(largest, np.abs(exact)) + _NOISE
+    if np.all(np.abs(got[finite] - exact) <= allowed):
+        return None
+    return f"is off by {error:.3g}, where its largest value is {largest:.3g}"
+
+
+def is_random(graph: Graph) -> bool:
+    return any(
+        node.op_type in RANDOM_OPS
+        or (node.op_type == "Dropout" and _may_be_training(graph, node.inputs[2:]))
+        or any(map(is_random, bodies(node)))
+        for node in graph.nodes
+    )
+
+
+def _may_be_training(graph: Graph, mode: Sequence[str]) -> bool:
+    return any(name and (name not in graph.constants or graph.constants[name]) for name in mode)
+
+
+def _reference_session(graph: Graph, threads: int) -> Any:
+    from omep.graph.onnx_io import to_model
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    settings.log_severity_level = 4
+    # Idle threads that spin would fight the session's own for the cores.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    model = to_model(graph).SerializeToString()
+    return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+
+
+class Verifier:
+    """A region's host call, until it has agreed often enough; for good, once it disagrees."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        host_call: HostCall | None,
+        *,
+        runs: int,
+        precision: str,
+        threads: int,
+        on_pass: Callable[[], None],
+        on_mismatch: Callable[[str], None],
+    ) -> None:
+        self._reference = _reference_session(graph, threads)
+        self._inputs = graph.inputs
+        first = graph.nodes[0]
+        self._label = (
+            f"the region that starts at {first.op_type} {first.name or first.outputs[0]!r}"
+        )
+        self._host_call, self._precision = host_call, precision
+        self._on_pass, self._on_mismatch = on_pass, on_mismatch
+        self._runs_left = runs
+        self._disagreed = False
+        self._lock = threading.Lock()
+
+    def __call__(self, call: Call) -> Sequence[Array]:
+        reference = self._reference
+        if reference is None:
+            return self._host_call(call.inputs) if self._host_call else call.run_compiled()
+        # Input that ONNX Runtime rejects raises here, and counts for nothing.
+        expected: list[Array] = reference.run(
+            None, dict(zip(self._inputs, call.inputs, strict=True))
+        )
+        if self._disagreed:
+            return expected
+        try:
+            actual = self._host_call(call.inputs) if self._host_call else call.run_compiled()
+            words = disagreement(actual, expected, self._precision)
+        except MemoryError:
+            raise
+        except Exception as error:
+            words = f"it failed: {error}"
+        if words:
+            self._retreat(words)
+            return expected
+        self._count_a_pass()
+        return actual
+
+    def _count_a_pass(self) -> None:
+        with self._lock:
+            self._runs_left -= 1
+            if self._runs_left == 0 and not self._disagreed:
+                self._reference = None
+                self._on_pass()
+
+    def _retreat(self, words: str) -> None:
+        with self._lock:
+            first, self._disagreed = not self._disagreed, True
+        if first:
+            self._on_mismatch(f"verify found that it disagrees with ONNX Runtime: {words}")
+            message = f"omep: {self._label} disagrees with ONNX Runtime, which runs it from now on"
+            warnings.warn(f"{message}: {words}", OmepWarning, stacklevel=1)
