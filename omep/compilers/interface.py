@@ -51,6 +51,10 @@ class Compiler(ABC):
         source, are copied to ``dump_dir`` if there is one.
         """
 
+    def choices(self) -> Mapping[str, Sequence[str]]:
+        """What ``omep tune`` may set in ``Options.kernel_choices``, each default first."""
+        return {}
+
     def host_call(self, manifest: Manifest, folder: Path) -> HostCall | None:
         """The Python function that runs the region, if the shim is not to call it directly."""
         return None

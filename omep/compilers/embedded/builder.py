@@ -1,0 +1,185 @@
+"""What an operator's lowering uses to emit steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, value_at
+from omep.compilers.embedded.ir.expr import Const, Expr, dot, loads
+from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
+from omep.compilers.embedded.ir.symbols import READ
+from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty
+from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+class UnsupportedError(Exception):
+    """The embedded compiler declines a node. The message is the reason in the report."""
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.steps: list[Step] = []
+        #: The operator being lowered, for error messages.
+        self.op_type = ""
+        #: Microseconds that the node being lowered should save over ORT. Lowerings add to it.
+        self.gain = 0.0
+        self._stored: dict[Tensor, Tensor] = {}
+        self._read: dict[Tensor, Size] = {}
+        self._checked: set[Size] = set()
+
+    def emit(self, step: Step) -> None:
+        self.steps.append(step)
+
+    def store(self, target: Tensor, value: Tensor) -> None:
+        """Fill a view of a new buffer."""
+        self.emit(Loop(target, value))
+        for index in value.indices() or ():
+            offset = target.load.at.offset + dot(target.strides, index)
+            if isinstance(offset, int) and (element := value_at(value.expr, index)):
+                target.buffer.known[offset] = element
+
+    def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """The tensor in a new buffer, with its axes lying in this order."""
+        copy = empty(x.dtype, x.shape, order)
+        if x.innermost_axis() != copy.innermost_axis() and not x.is_view and loads(x.expr):
+            # Compute along the operands' own rows, and then only transpose.
+            x = self.in_memory(x)
+        self.store(copy, x)
+        return copy
+
+    def in_memory(self, x: Tensor) -> Tensor:
+        """A view with whatever strides are cheapest."""
+        if x.is_view:
+            return x
+        return self._stored.get(x) or self.dense(x, x.memory_order())
+
+    def dense(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """A view with no gaps, whose axes lie in this order; row-major by default."""
+        for candidate in (x, self._stored.get(x, x)):
+            if candidate.is_view and candidate.strides == dense_strides(x.shape, order):
+                return candidate
+        self._stored[x] = self.copy(x, order)
+        return self._stored[x]
+
+    def contiguous_along(self, x: Tensor, axis: int) -> Tensor:
+        """A view whose stride along the axis is 1."""
+        axis %= x.rank
+        if x.has_unit_stride(axis):
+            return x
+        return self.dense(x, [*(a for a in x.memory_order() if a != axis), axis])
+
+    def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        """The caller has checked that the counts agree."""
+        if 0 in shape or 0 in x.shape:
+            return Tensor(tuple(shape), constant(x.dtype, 0))
+        return x.reshaped(shape) or self.dense(x).regrouped(shape)
+
+    def reduce(self, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """Combine along the axes with add, mul, max or min, leaving them with size 1."""
+        pending = [axis for axis in x.memory_order() if axis in axes and x.shape[axis] != 1]
+        while pending:
+            if any(x.reduces_along(axis) for axis in pending):
+                x = self.in_memory(x)
+            # Take as many of the innermost axes at once as one stride spans.
+            run = pending
+            while len(x.merged_shape(run)) > 1:
+                run = run[1:]
+            pending = pending[: -len(run)]
+            shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
+            shape[run[-1]] = sym.product(x.shape[axis] for axis in run)
+            x = x.restrided(shape, lambda strides: strides).reduced(op, run[-1])
+        return x
+
+    def require(self, condition: Size, message: str, *values: Size, argument: bool = False) -> None:
+        """Fail the run unless the condition holds; as InvalidArgument if ``argument`` is set."""
+        if condition == 0:
+            # ORT knows best how to reject a node that can never run.
+            raise UnsupportedError(message.format(*values))
+        if condition != 1 and condition not in self._checked:
+            self._checked.add(condition)
+            self.emit(Check(condition, f"{self.op_type}: {message}", values, argument))
+
+    def require_equal(self, a: Size, b: Size, what: str, *, argument: bool = False) -> Size:
+        """Return the simpler of the two."""
+        self.require(sym.equal(a, b), what + " differ: {} and {}", a, b, argument=argument)
+        return min(a, b, key=lambda size: len(sym.atoms_in([size])))
+
+    def require_all(
+        self, holds: Tensor, message: str, *values: Size, argument: bool = False
+    ) -> None:
+        """Fail the run unless every element is true."""
+        known = [holds.expr] if isinstance(holds.expr, Const) else holds.elements() or [None]
+        sizes = [size for element in known if element and (size := as_size(element)) is not None]
+        if len(sizes) == len(known):
+            condition = sym.either(functools.reduce(sym.minimum, sizes), sym.equal(holds.count, 0))
+        else:
+            flags = Tensor(holds.shape, cast(holds.expr, DType.INT32))
+            (least,) = self.sizes(self.reduce("min", flags, range(holds.rank)))
+            condition = sym.unequal(least, 0)
+        self.require(condition, message, *values, argument=argument)
+
+    def require_shape(self, shape: Sequence[Size]) -> Shape:
+        """Check sizes that a model computed, before anything is indexed by them."""
+        for size in shape:
+            self.require(1 - sym.less(size, 0), "a size is negative: {}", size)
+        self.require(sym.fits(shape), "the result is too large")
+        return tuple(sym.maximum(size, 0) for size in shape)
+
+    def broadcast_shape(self, *shapes: Sequence[Size]) -> Shape:
+        result: list[Size] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, b in enumerate(shape, len(result) - len(shape)):
+                a = result[axis]
+                left, right = sym.broadcast_members(a), sym.broadcast_members(b)
+                if not (left <= right or right <= left):
+                    agree = sym.either(sym.equal(a, 1), sym.equal(b, 1), sym.equal(a, b))
+                    self.require(agree, "cannot broadcast size {} with size {}", a, b)
+                result[axis] = sym.broadcast(a, b)
+        return tuple(result)
+
+    def broadcast_one_way(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        """For a scale or a bias, which may not make the result larger."""
+        if x.rank > len(shape):
+            raise UnsupportedError("a scale or a bias has too many axes")
+        for size, whole in zip(x.shape[::-1], shape[::-1], strict=False):
+            fits = sym.either(sym.equal(size, 1), sym.equal(size, whole))
+            self.require(fits, "a scale or bias has size {}, not {}", size, whole, argument=True)
+        return x.broadcast_to(shape)
+
+    def elementwise(self, function: Callable[..., Expr], *operands: Tensor) -> Tensor:
+        """Broadcast the operands together, and apply a function of their expressions."""
+        shape = self.broadcast_shape(*(operand.shape for operand in operands))
+        return Tensor(shape, function(*(x.broadcast_to(shape).expr for x in operands)))
+
+    def sizes(self, x: Tensor) -> list[Size]:
+        """The elements of a small integer tensor: known ones as they are, the rest read."""
+        indices = x.indices()
+        if indices is None:
+            raise UnsupportedError("the length of a shape or index argument is not static")
+        return [
+            self._read_element(x, index) if size is None else size
+            for index, size in zip(indices, x.known_sizes(), strict=True)
+        ]
+
+    def _read_element(self, x: Tensor, index: tuple[int, ...]) -> Size:
+        element = self.in_memory(x).restrided((), lambda _: (), index)
+        if element not in self._read:
+            self._read[element] = symbol = sym.symbol(READ, len(self._read), signed=True)
+            self.emit(Read(symbol, element))
+        return self._read[element]
+
+    def numbers(self, x: Tensor, what: str) -> list[float]:
+        """The elements of a small tensor that must be known when compiling."""
+        elements = x.elements()
+        values = [element.value for element in elements or () if isinstance(element, Const)]
+        if elements is None or len(values) < len(elements):
+            raise UnsupportedError(f"{what} must be constant")
+        return values
+
+    def integers(self, x: Tensor, what: str) -> list[int]:
+        return [int(value) for value in self.numbers(x, what)]

@@ -1,0 +1,59 @@
+"""The embedded compiler behind the common interface."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from omep.compilers.embedded.target import CHOICES, Target
+from omep.compilers.interface import Compiler, Survey
+from omep.compilers.manifest import Manifest
+from omep.graph.model import Graph
+from omep.hashing import digest
+from omep.native.cache import open_cache
+from omep.native.cpu import Cpu, host_cpu
+from omep.native.toolchain import toolchain_identity
+from omep.options import Options
+
+
+@functools.cache
+def _own_source() -> str:
+    package = Path(__file__).parent
+    files = [path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h")]
+    files += [package.parents[1] / "graph" / "symbolic.py"]
+    return digest(*(path.read_bytes() for path in sorted(files)))
+
+
+class EmbeddedCompiler(Compiler):
+    """Its parts are imported when they are needed, which on a warm start is never."""
+
+    name = "embedded"
+    embeds_weights = False
+
+    def __init__(self, options: Options, cpu: Cpu | None = None) -> None:
+        self._options = options
+        choices = dict(options.kernel_choices)
+        self._target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
+
+    def identity(self) -> str:
+        target = self._target
+        facts = (*target.flags, target.precision, repr(sorted(target.choices.items())))
+        return digest(_own_source(), toolchain_identity(), *facts)
+
+    def choices(self) -> Mapping[str, Sequence[str]]:
+        return CHOICES
+
+    def survey(self, graph: Graph) -> Survey:
+        from omep.compilers.embedded.pipeline import survey
+
+        return survey(graph, self._target)
+
+    def compile(self, region: Graph, folder: Path, timeout: float) -> Manifest:
+        from omep.compilers.embedded.build import LIBRARY, build_library
+        from omep.compilers.embedded.pipeline import generate
+
+        source = generate(region, self._target)
+        build_library(source, self._target, open_cache(self._options.cache_dir), folder, timeout)
+        details = {"cpu": self._target.cpu.identity, "kernels": sorted(source.kernels)}
+        return Manifest(self.name, LIBRARY, source.weights, details=details)

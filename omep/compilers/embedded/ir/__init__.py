@@ -1,0 +1,1 @@
+"""The loop IR: scalar expressions over strided views, and the steps that run them."""

@@ -1,0 +1,155 @@
+"""Makes expressions, folding what is known: this is how shape arithmetic becomes scalar code."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from omep.compilers.embedded.ir.expr import Compute, Const, Expr, Load, Scalar, Strided, dot, walk
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+_PREDICATES = frozenset({"less", "less_equal", "equal"})
+_SIZE_TYPES = (DType.INT64, DType.INT32, DType.BOOL)
+
+_FOLD_SIZES: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": lambda a: sym.maximum(a, -a),
+    "quotient": sym.truncdiv,
+    "min": sym.minimum,
+    "max": sym.maximum,
+    "less": sym.less,
+    "less_equal": lambda a, b: 1 - sym.less(b, a),
+    "equal": sym.equal,
+    "and": sym.minimum,
+    "or": sym.maximum,
+    "not": lambda a: 1 - a,
+    "where": sym.select,
+}
+
+# Only what numpy rounds exactly as C does.
+_FOLD_NUMBERS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+}
+
+#: Rough cycles for a vector; anything else costs 1.
+_COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60, "log": 14}
+_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh"), 8)
+#: Operations that call libm for each lane.
+LIBM_OPS = frozenset(
+    {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan", "log1p"}
+    | {"sinh", "cosh", "asinh", "acosh", "atanh"}
+)
+_COSTS |= dict.fromkeys(LIBM_OPS, 150)
+
+
+def constant(dtype: DType, value: float) -> Const:
+    """The value as that type holds it."""
+    if dtype == DType.BOOL:
+        return Const(dtype, bool(value))
+    with np.errstate(all="ignore"):
+        if dtype.is_float:
+            return Const(dtype, float(dtype.numpy.type(value)))
+        return Const(dtype, int(np.uint64(int(value) % 2**64).astype(dtype.numpy)))
+
+
+def reduction_identity(op: str, dtype: DType) -> Const:
+    if op in ("add", "mul"):
+        return constant(dtype, int(op == "mul"))
+    if dtype.is_float:
+        return constant(dtype, math.inf if op == "min" else -math.inf)
+    limits = np.iinfo(dtype.numpy)
+    return constant(dtype, limits.max if op == "min" else limits.min)
+
+
+def from_size(size: Size, dtype: DType = DType.INT64) -> Expr:
+    if isinstance(size, int):
+        return constant(dtype, size)
+    return Scalar(dtype, size) if dtype in _SIZE_TYPES else cast(Scalar(DType.INT64, size), dtype)
+
+
+def as_size(expr: Expr) -> Size | None:
+    if isinstance(expr, Scalar):
+        return expr.size
+    return int(expr.value) if isinstance(expr, Const) and not expr.dtype.is_float else None
+
+
+def cast(expr: Expr, dtype: DType) -> Expr:
+    if expr.dtype == dtype:
+        return expr
+    if isinstance(expr, Const) and (
+        dtype.is_float or not expr.dtype.is_float or abs(expr.value) < 2**31
+    ):
+        return constant(dtype, expr.value)
+    if dtype == DType.BOOL:
+        return compute("not", compute("equal", expr, 0))
+    if isinstance(expr, Scalar) and dtype in _SIZE_TYPES:
+        return Scalar(dtype, expr.size)
+    return Compute("cast", dtype, (expr,))
+
+
+def compute(op: str, *operands: Expr | float) -> Expr:
+    """Apply an operation of the renderer's table. A number takes the other operands' type."""
+    typed = operands[1:] if op == "where" else operands
+    kind = next(operand.dtype for operand in typed if isinstance(operand, Expr))
+    args = tuple(a if isinstance(a, Expr) else constant(kind, a) for a in operands)
+    dtype = DType.BOOL if op in _PREDICATES else kind
+
+    if op == "where" and isinstance(args[0], Const):
+        return args[1] if args[0].value else args[2]
+    if op in ("mul", "div", "quotient") and args[1] is constant(kind, 1):
+        return args[0]
+    if op in ("add", "sub") and not kind.is_float and args[1] is constant(kind, 0):
+        return args[0]
+    sizes = [as_size(arg) for arg in args]
+    if kind in _SIZE_TYPES and op in _FOLD_SIZES and None not in sizes:
+        return from_size(_FOLD_SIZES[op](*sizes), dtype)
+    values = [kind.numpy.type(arg.value) for arg in args if isinstance(arg, Const)]
+    if op in _FOLD_NUMBERS and len(values) == len(args):
+        with np.errstate(all="ignore"):
+            return constant(dtype, _FOLD_NUMBERS[op](*values).item())
+    return Compute(op, dtype, args)
+
+
+def value_at(expr: Expr, index: tuple[int, ...]) -> Expr | None:
+    """The constant or size at one index, if the compiler can tell."""
+    if expr.has_reduce:
+        return None
+    values: dict[Expr, Expr] = {}
+    for node in walk(expr):
+        args = [values[child] for child in node.children]
+        value: Expr | None = node
+        if isinstance(node, Strided):
+            value = from_size(node.offset + dot(node.strides, index))
+        elif isinstance(node, Load):
+            offset = as_size(args[0] if len(args) == 1 else compute("add", *args))
+            value = node.buffer.known.get(offset) if isinstance(offset, int) else None
+        elif isinstance(node, Compute):
+            value = cast(args[0], node.dtype) if node.op == "cast" else compute(node.op, *args)
+        if not isinstance(value, Const | Scalar):
+            return None
+        values[node] = value
+    return values[expr]
+
+
+def cost(expr: Expr) -> int:
+    """Rough cycles of arithmetic for one vector of results, reductions counted once."""
+    return sum(_COSTS.get(node.op, 1) for node in walk(expr) if isinstance(node, Compute))

@@ -1,0 +1,171 @@
+"""Scalar expressions over an iteration space.
+
+An expression gives one value for each index of a space. Only its ``Strided`` leaves see the
+index, so transposing, slicing or broadcasting an expression just rewrites their strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from omep.graph.interned import Interned
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that is written once. Its holder decides the layout."""
+
+    dtype: DType
+    #: Their product is the element count.
+    sizes: tuple[Size, ...]
+    #: Its position among the region's inputs, or among its constants, if it is one.
+    input: int | None = None
+    weight: int | None = None
+    #: Elements whose values the compiler knows, by offset.
+    known: dict[int, Expr] = field(default_factory=dict)
+
+
+class Expr(metaclass=Interned):
+    def __init__(self, dtype: DType, children: tuple[Expr, ...] = ()) -> None:
+        self.dtype = dtype
+        self.children = children
+        #: The axes of the space along which the value changes.
+        self.axes: frozenset[int] = frozenset().union(*(child.axes for child in children))
+        #: Whether it changes with the index of the ``Reduce`` around it.
+        self.is_bound: bool = any(child.is_bound for child in children)
+        self.has_reduce: bool = any(child.has_reduce for child in children)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return self
+
+    def sizes(self) -> tuple[Size, ...]:
+        """The sizes that this node itself mentions."""
+        return ()
+
+
+class Const(Expr):
+    def __init__(self, dtype: DType, value: float) -> None:
+        super().__init__(dtype)
+        self.value = value
+
+
+class Scalar(Expr):
+    """A symbolic size, used as a value."""
+
+    def __init__(self, dtype: DType, size: Size) -> None:
+        super().__init__(dtype)
+        self.size = size
+
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.size,)
+
+
+class Tile(Expr):
+    """In an epilogue, the value that the tuned kernel has just computed."""
+
+    #: Stands for all axes: the value changes along each.
+    AXIS = -1
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.axes = frozenset({self.AXIS})
+
+
+class Strided(Expr):
+    """The int64 ``offset + strides · index + inner * (index of the Reduce around it)``."""
+
+    def __init__(self, offset: Size, strides: tuple[Size, ...], inner: Size) -> None:
+        super().__init__(DType.INT64)
+        self.offset, self.strides, self.inner = offset, strides, inner
+        self.axes = frozenset(axis for axis, stride in enumerate(strides) if stride != 0)
+        self.is_bound = inner != 0
+
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.offset, *self.strides, self.inner)
+
+
+class Load(Expr):
+    """``buffer[at + shift]``. Whoever makes one has checked that it stays in bounds."""
+
+    def __init__(self, buffer: Buffer, at: Strided, shift: Expr | None) -> None:
+        super().__init__(buffer.dtype, (at,) if shift is None else (at, shift))
+        self.buffer, self.at, self.shift = buffer, at, shift
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        at, *shift = children
+        assert isinstance(at, Strided)
+        return Load(self.buffer, at, shift[0] if shift else None)
+
+
+class Compute(Expr):
+    """An operation of the renderer's table. Make one with ``arithmetic.compute``."""
+
+    def __init__(self, op: str, dtype: DType, args: tuple[Expr, ...]) -> None:
+        super().__init__(dtype, args)
+        self.op = op
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Compute(self.op, self.dtype, children)
+
+
+class Reduce(Expr):
+    """Combines ``extent`` values of the body with add, mul, max or min."""
+
+    def __init__(self, op: str, body: Expr, extent: Size) -> None:
+        super().__init__(body.dtype, (body,))
+        self.op, self.body, self.extent = op, body, extent
+        self.is_bound, self.has_reduce = False, True
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Reduce(self.op, children[0], self.extent)
+
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.extent,)
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Each distinct node once, children first."""
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> Iterator[Expr]:
+        seen.add(node)
+        for child in node.children:
+            if child not in seen:
+                yield from visit(child)
+        yield node
+
+    return visit(expr)
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Replace the outermost nodes for which the rule gives something."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = rule(node) or node.with_children(tuple(map(visit, node.children)))
+        return done[node]
+
+    return visit(expr)
+
+
+def restride(expr: Expr, change: Callable[[Strided], Strided]) -> Expr:
+    return rewrite(expr, lambda node: change(node) if isinstance(node, Strided) else None)
+
+
+def loads(expr: Expr) -> list[Load]:
+    return [node for node in walk(expr) if isinstance(node, Load)]
+
+
+def strided_leaves(expr: Expr) -> list[Strided]:
+    return [node for node in walk(expr) if isinstance(node, Strided)]
+
+
+def dot(a: Iterable[Size], b: Iterable[Size]) -> Size:
+    total: Size = 0
+    for x, y in zip(a, b, strict=True):
+        total = total + x * y
+    return total

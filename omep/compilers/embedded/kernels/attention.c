@@ -1,0 +1,196 @@
+/* Many queries are worked on transposed, one to a lane. The softmax then needs no sums across
+ * lanes, and K and V are used where they lie: only Q and the result are rearranged. */
+#include "attention.h"
+
+#include "strip.h"
+#include "transpose.h"
+
+#ifndef BLOCK_QUERIES
+#define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 4 * PANEL)
+#endif
+#ifndef BLOCK_KEYS
+#define BLOCK_KEYS 128
+#endif
+/* Fewer queries would leave most lanes idle, so each is worked on alone, with keys in the lanes. */
+#define FEW_QUERIES (LANES / 4)
+#define KEYS_FOR_ONE_QUERY 512
+#define LOWEST_FLOAT (-__FLT_MAX__)
+
+typedef struct {
+  const omep_attention_args *args;
+  int64_t block_queries, query_blocks;
+} attention_plan;
+
+/* A block of queries of one head. */
+typedef struct {
+  int64_t softmax_position, query, queries;
+  const float *q, *k, *v;
+  float *out;
+} attention_block;
+
+static attention_block block_at(const attention_plan *plan, int64_t unit) {
+  const omep_attention_args *t = plan->args;
+  const int64_t batch = unit / plan->query_blocks;
+  const int64_t query = unit % plan->query_blocks * plan->block_queries;
+  const int64_t softmax_position = batch_offset(&t->softmax_batch, batch);
+  const int64_t product_position = batch_offset(&t->product_batch, softmax_position);
+  return (attention_block){
+      softmax_position, query, min_size(plan->block_queries, t->queries - query),
+      .q = t->q + batch_offset(&t->q_batch, product_position) + query * t->q_row,
+      .k = t->k + batch_offset(&t->k_batch, product_position),
+      .v = t->v + batch_offset(&t->v_batch, batch),
+      .out = t->out + batch_offset(&t->out_batch, batch) + query * t->out_row,
+  };
+}
+
+/* NaN may be lost here: the exponential finds it again. */
+INLINE vf32 larger(vf32 a, vf32 b) { return a > b ? a : b; }
+
+INLINE vf32 normalised(const omep_attention_args *t, vf32 weighted, vf32 total) {
+  const vf32 result = weighted * (1.f / total);
+  return t->nan_is_zero ? (total > 0.f ? result : 0.f) : result;
+}
+
+static void multiply_all(omep_strip strip, int64_t rows, int64_t columns) {
+  for (int64_t height; rows > 0; rows -= height) {
+    height = strip_rows(rows);
+    omep_strip_strided(&strip, height, columns);
+    strip.a += height * strip.a_row;
+    strip.c += height * strip.c_row;
+  }
+}
+
+/* Turns one vector of queries' scores into weights, and returns what earlier sums shrink by. */
+INLINE vf32 weigh(float *scores, int64_t width, int64_t keys, vf32 *peak, vf32 *total) {
+  vf32 peaks[4] = {*peak, *peak, *peak, *peak};
+  int64_t key = 0;
+  ROLLED for (; key + 4 <= keys; key += 4) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      peaks[i] = larger(load_f32(scores + (key + i) * width, LANES), peaks[i]);
+    }
+  }
+  ROLLED for (; key < keys; key++) peaks[0] = larger(load_f32(scores + key * width, LANES), peaks[0]);
+  const vf32 highest = larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+
+  vf32 sum = 0.f;
+  _Pragma("clang loop unroll_count(2)") for (key = 0; key < keys; key++) {
+    const vf32 weight = exp_nonpositive_f32(load_f32(scores + key * width, LANES) - highest);
+    store_f32(scores + key * width, LANES, weight);
+    sum += weight;
+  }
+  const vf32 shrink = exp_nonpositive_f32(*peak - highest);
+  *peak = highest;
+  *total = *total * shrink + sum;
+  return shrink;
+}
+
+static void attend_many(const void *context, int64_t unit) {
+  const omep_attention_args *t = ((const attention_plan *)context)->args;
+  const attention_block block = block_at(context, unit);
+  const int64_t width = round_up(block.queries, LANES), vectors = width / LANES;
+  float q[t->head_size * width] ALIGNED, weighted[t->value_size * width] ALIGNED;
+  float scores[BLOCK_KEYS * BLOCK_QUERIES] ALIGNED;
+  vf32 peak[BLOCK_QUERIES / LANES], total[BLOCK_QUERIES / LANES];
+
+  if (width > block.queries) __builtin_memset(q, 0, sizeof q);
+  omep_transpose_block(q, width, block.q, t->q_row, block.queries, t->head_size);
+  FOR_WHOLE_VECTORS(i, 0, t->head_size * width, store_f32(q + i, n, load_f32(q + i, n) * t->scale);)
+  for (int64_t v = 0; v < vectors; v++) peak[v] = LOWEST_FLOAT, total[v] = 0.f;
+
+  const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, 1);
+  for (int64_t key = 0; key < t->keys; key += block_keys) {
+    const int64_t keys = min_size(block_keys, t->keys - key);
+    multiply_all((omep_strip){.a = block.k + key * t->k_row, .a_row = t->k_row, .a_step = 1,
+                              .b = q, .b_step = width, .b_panel = PANEL,
+                              .c = scores, .c_row = width, .depth = t->head_size},
+                 keys, width);
+    omep_finish(&t->adjust_across_queries, scores, width, block.softmax_position * t->keys + key,
+                keys, block.query, block.queries);
+    for (int64_t v = 0; v < vectors; v++) {
+      const vf32 shrink = weigh(scores + v * LANES, width, keys, &peak[v], &total[v]);
+      ROLLED for (int64_t i = 0; key > 0 && i < t->value_size; i++) {
+        float *sums = weighted + i * width + v * LANES;
+        store_f32(sums, LANES, load_f32(sums, LANES) * shrink);
+      }
+    }
+    multiply_all((omep_strip){.a = block.v + key * t->v_row, .a_row = 1, .a_step = t->v_row,
+                              .b = scores, .b_step = width, .b_panel = PANEL,
+                              .c = weighted, .c_row = width, .depth = keys, .accumulate = key > 0},
+                 t->value_size, width);
+  }
+
+  for (int64_t v = 0; v < vectors; v++) {
+    const vf32 sum = total[v];
+    ROLLED for (int64_t i = 0; i < t->value_size; i++) {
+      float *sums = weighted + i * width + v * LANES;
+      store_f32(sums, LANES, normalised(t, load_f32(sums, LANES), sum));
+    }
+  }
+  omep_transpose_block(block.out, t->out_row, weighted, width, t->value_size, block.queries);
+}
+
+static void attend_one(const void *context, int64_t unit) {
+  const omep_attention_args *t = ((const attention_plan *)context)->args;
+  const attention_block block = block_at(context, unit);
+  float scores[KEYS_FOR_ONE_QUERY] ALIGNED, weighted[OMEP_LARGEST_HEAD] ALIGNED;
+  FOR_VECTORS(i, 0, t->value_size, store_f32(weighted + i, LANES, 0.f);)
+  vf32 peak = LOWEST_FLOAT, total = 0.f;
+
+  for (int64_t first = 0; first < t->keys; first += KEYS_FOR_ONE_QUERY) {
+    const int64_t keys = min_size(KEYS_FOR_ONE_QUERY, t->keys - first);
+    for (int64_t key = 0; key < keys; key++) {
+      const float *k = block.k + (first + key) * t->k_row;
+      vf32 sum = 0.f;
+      FOR_VECTORS(i, 0, t->head_size, sum += load_f32(block.q + i, n) * load_f32(k + i, n);)
+      scores[key] = ACROSS_LANES(add_f32, sum)[0] * t->scale;
+    }
+    omep_finish(&t->adjust_across_keys, scores, 0,
+                block.softmax_position * t->queries + block.query, 1, first, keys);
+
+    /* Pad to whole vectors, and let `weigh` take each lane for a query of its own. */
+    const int64_t vectors = ceil_div(keys, LANES);
+    for (int64_t key = keys; key < vectors * LANES; key++) scores[key] = -INFINITY;
+    vf32 highest = peak;
+    FOR_WHOLE_VECTORS(i, 0, vectors * LANES, highest = larger(load_f32(scores + i, n), highest);)
+    highest = ACROSS_LANES(larger, highest);
+    const vf32 shrink = exp_nonpositive_f32(peak - highest);
+    peak = highest, total *= shrink;
+    weigh(scores, LANES, vectors, &peak, &total);
+
+    FOR_VECTORS(i, 0, t->value_size, {
+      store_f32(weighted + i, LANES, load_f32(weighted + i, LANES) * shrink);
+    })
+    for (int64_t key = 0; key < keys; key++) {
+      const float *v = block.v + (first + key) * t->v_row;
+      const vf32 weight = scores[key];
+      FOR_VECTORS(i, 0, t->value_size, {
+        store_f32(weighted + i, LANES, load_f32(weighted + i, LANES) + weight * load_f32(v + i, n));
+      })
+    }
+  }
+  total = ACROSS_LANES(add_f32, total);
+  FOR_VECTORS(i, 0, t->value_size, {
+    store_f32(block.out + i, n, normalised(t, load_f32(weighted + i, LANES), total));
+  })
+}
+
+static void write_zeros(const omep_attention_args *t) {
+  for (int64_t batch = 0; batch < t->batches; batch++) {
+    float *out = t->out + batch_offset(&t->out_batch, batch);
+    for (int64_t query = 0; query < t->queries; query++) {
+      __builtin_memset(out + query * t->out_row, 0, t->value_size * sizeof *out);
+    }
+  }
+}
+
+int omep_attention(omep_runtime *rt, const omep_attention_args *t) {
+  if (t->batches == 0 || t->queries == 0) return OMEP_OK;
+  if (t->keys == 0) return write_zeros(t), OMEP_OK;
+  const bool is_few = t->queries <= FEW_QUERIES;
+  attention_plan plan = {t, is_few ? 1 : even_part(t->queries, BLOCK_QUERIES, PANEL)};
+  plan.query_blocks = ceil_div(t->queries, plan.block_queries);
+  const int64_t vectors = ceil_div(min_size(plan.block_queries, t->queries), LANES);
+  const int64_t cycles = vectors * (t->keys + 8) * (t->head_size + t->value_size + 16) / 2;
+  omep_parallel(rt, is_few ? attend_one : attend_many, &plan, t->batches * plan.query_blocks, cycles);
+  return OMEP_OK;
+}

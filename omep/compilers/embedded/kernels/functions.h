@@ -1,0 +1,103 @@
+/* Elementary functions on vectors. The polynomials are minimax fits for relative error, good to
+ * float32's rounding. Each function passes NaN on. */
+#ifndef OMEP_FUNCTIONS_H
+#define OMEP_FUNCTIONS_H
+
+#include "vector.h"
+
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define LOG2_E 1.44269504089f
+/* ln 2 in two parts, the first so short that its product with an exponent is exact. */
+#define LN2_HIGH 0.693359375f
+#define LN2_LOW -2.12194440e-4f
+/* Adding this rounds to an integer, which is left in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* Coefficients run from the highest power down. */
+#define POLYNOMIAL(x, ...)                                                                        \
+  ({                                                                                              \
+    const float coefficients[] = {__VA_ARGS__};                                                   \
+    vf32 sum = coefficients[0];                                                                   \
+    UNROLL for (unsigned i = 1; i < sizeof coefficients / sizeof(float); i++) {                   \
+      sum = sum * (x) + coefficients[i];                                                          \
+    }                                                                                             \
+    sum;                                                                                          \
+  })
+
+INLINE vf32 clamp_f32(vf32 x, float low, float high) { return min_f32(max_f32(x, low), high); }
+
+INLINE vf32 exp_f32(vf32 x) {
+  x = clamp_f32(x, -104.f, 89.f);
+  const vf32 rounded = x * LOG2_E + ROUNDER, whole = rounded - ROUNDER;
+  vf32 rest = x - whole * LN2_HIGH;
+  rest = rest - whole * LN2_LOW;
+  const vf32 power = POLYNOMIAL(rest, 1.384353849e-3f, 8.374254801e-3f, 4.166800867e-2f,
+                                1.666643012e-1f, 4.999999417e-1f, 1.f, 1.f);
+  /* Two factors reach both subnormal results and infinity. */
+  const vi32 exponent = (vi32)rounded - (vi32)(vf32)ROUNDER, half = exponent >> 1;
+  return power * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
+}
+
+/* For softmax: x is at most 0, and results too small to be normal become 0. */
+INLINE vf32 exp_nonpositive_f32(vf32 x) {
+  x = max_f32(x, -88.f);
+  const vf32 rounded = x * LOG2_E + (ROUNDER + 127);
+  const vf32 whole = rounded - (ROUNDER + 127), rest = x * LOG2_E - whole;
+  const vf32 power = POLYNOMIAL(rest, 1.326472727e-3f, 9.671513055e-3f, 5.550733747e-2f,
+                                2.402224208e-1f, 6.931469776e-1f, 1.f);
+  return power * (vf32)((vi32)rounded << 23);
+}
+
+INLINE vf32 log_f32(vf32 x) {
+  const vbool subnormal = x < 0x1p-126f;
+  const vi32 bits = (vi32)(subnormal ? x * 0x1p23f : x);
+  /* Split off a power of two that leaves a factor between sqrt(1/2) and sqrt(2). */
+  const vi32 exponent = (bits - 0x3f3504f3) >> 23;
+  const vf32 rest = (vf32)(bits - (exponent << 23)) - 1.f;
+  const vf32 whole = CONVERT(exponent - (subnormal & 23), vf32);
+  const vf32 curve = POLYNOMIAL(rest, 8.734845403e-2f, -1.430753327e-1f, 1.491797786e-1f,
+                                -1.657050697e-1f, 1.996207166e-1f, -2.500175529e-1f,
+                                3.333395023e-1f, -4.999999161e-1f);
+  const vf32 result = whole * LN2_HIGH + (rest + (curve * (rest * rest) + whole * LN2_LOW));
+  const vf32 special = x == 0.f ? (vf32)-INFINITY : x < 0.f ? (vf32)NAN : x;
+  return (x > 0.f) & (x < INFINITY) ? result : special;
+}
+
+/* The quotients below reach 1 at their bounds, so that Gelu of a large negative value is 0. */
+
+INLINE vf32 erf_f32(vf32 x) {
+  x = clamp_f32(x, -4.2f, 4.2f);
+  const vf32 square = x * x;
+  const vf32 top = POLYNOMIAL(square, 2.066468699e-6f, 2.850630294e-4f, 3.738378893e-3f,
+                              5.266818417e-2f, 1.896675769e-1f, 1.128379148f);
+  const vf32 bottom = POLYNOMIAL(square, 3.827001697e-5f, 1.157384302e-3f, 1.491434266e-2f,
+                                 1.138192709e-1f, 5.014212951e-1f, 1.f);
+  return clamp_f32(x * top / bottom, -1.f, 1.f);
+}
+
+INLINE vf32 tanh_f32(vf32 x) {
+  x = clamp_f32(x, -10.f, 10.f);
+  const vf32 square = x * x;
+  const vf32 top = POLYNOMIAL(square, 1.335468546e-8f, 2.060910172e-5f, 3.495589392e-3f,
+                              1.338102673e-1f, 1.f);
+  const vf32 bottom = POLYNOMIAL(square, 7.776568739e-7f, 3.285636827e-4f, 2.587698709e-2f,
+                                 4.671434232e-1f, 1.f);
+  return clamp_f32(x * top / bottom, -1.f, 1.f);
+}
+
+/* Applies a scalar expression of `lane` to each lane of a vector of type T. */
+#define EACH_LANE(T, expression)                                                                  \
+  ({                                                                                              \
+    v##T lanes;                                                                                   \
+    ROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = (expression);                   \
+    lanes;                                                                                        \
+  })
+
+/* Integer division that cannot trap. A zero divisor is either checked for or in an unused lane. */
+#define IS_MINUS_ONE(T, b) (((b) == (v##T)(T)-1) & ((b) < (v##T)0))
+#define SAFE_DIVISOR(T, b) (((b) == (v##T)0) | IS_MINUS_ONE(T, b) ? (v##T)1 : (b))
+#define QUOTIENT(T, a, b) (IS_MINUS_ONE(T, b) ? -(a) : (a) / SAFE_DIVISOR(T, b))
+#define REMAINDER(T, a, b) ((a) % SAFE_DIVISOR(T, b))
+
+#endif

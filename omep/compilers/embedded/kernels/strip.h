@@ -1,0 +1,43 @@
+/* The heart of every matrix product: a strip of a few rows of A times panels of B, with each
+ * tile of the result held in registers. */
+#ifndef OMEP_STRIP_H
+#define OMEP_STRIP_H
+
+#include "common.h"
+
+#define TILE_ROWS OMEP_TILE_ROWS
+#define TILE_VECTORS OMEP_TILE_VECTORS
+/* The width of a panel. */
+#define PANEL (TILE_VECTORS * LANES)
+/* A tile makes one prefetch for this many steps of its depth. */
+#define STEPS_PER_PREFETCH 2
+
+typedef struct {
+  /* A(row, k) is a[row * a_row + k * a_step]. */
+  const float *a;
+  int64_t a_row, a_step;
+  /* B(k, column) of a panel is b[panel * b_panel + k * b_step + column]. Whole vectors are read. */
+  const float *b;
+  int64_t b_step, b_panel;
+  float *c;
+  int64_t c_row;
+  int64_t depth;
+  /* Whether to add to C. */
+  bool accumulate;
+  /* Memory to fetch meanwhile: each panel starts `ahead_panel` bytes after the one before, and
+   * moves on by `ahead_step` bytes a prefetch. It is never read. */
+  const char *ahead;
+  int64_t ahead_step, ahead_panel;
+} omep_strip;
+
+/* For a_step 1 and b_step PANEL. `rows` is from 1 to TILE_ROWS. */
+void omep_strip_packed(const omep_strip *strip, int64_t rows, int64_t columns);
+/* For any steps. It does not prefetch. */
+void omep_strip_strided(const omep_strip *strip, int64_t rows, int64_t columns);
+
+/* The height of the next strip, such that none is left with too few rows to hide latency. */
+INLINE int64_t strip_rows(int64_t left) {
+  return left >= TILE_ROWS * TILE_ROWS ? TILE_ROWS : ceil_div(left, ceil_div(left, TILE_ROWS));
+}
+
+#endif

@@ -1,0 +1,109 @@
+/* The body of omep_strip_packed and omep_strip_strided. Define STRIP_NAME and STRIP_IS_PACKED. */
+#include "strip.h"
+
+#define STEPS_PER_ROUND 4
+
+typedef vf32 tile_sums[TILE_ROWS][TILE_VECTORS];
+
+INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, const float *b,
+                          int rows, int vectors) {
+  vf32 row_of_b[TILE_VECTORS];
+  UNROLL for (int v = 0; v < vectors; v++) row_of_b[v] = load_f32(b + v * LANES, LANES);
+  UNROLL for (int row = 0; row < rows; row++) {
+    const vf32 scale = a[row][k];
+    UNROLL for (int v = 0; v < vectors; v++) sums[row][v] += scale * row_of_b[v];
+  }
+}
+
+/* `rows` and `vectors` are constants in each copy. */
+INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, int vectors) {
+  const int64_t a_step = STRIP_IS_PACKED ? 1 : strip->a_step;
+  const int64_t b_step = STRIP_IS_PACKED ? PANEL : strip->b_step;
+  const int64_t ahead_step = strip->ahead_step;
+  const float *a[TILE_ROWS];
+  UNROLL for (int row = 0; row < rows; row++) a[row] = strip->a + row * strip->a_row;
+
+  ROLLED for (int64_t panel = 0; panel < panels; panel++) {
+    const float *b = strip->b + panel * strip->b_panel;
+    const char *ahead = strip->ahead + panel * strip->ahead_panel;
+    tile_sums sums;
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = 0.f;
+    }
+    int64_t k = 0, left = strip->depth;
+    if (STRIP_IS_PACKED) {
+      /* Fetching C now spares the stores below a wait. */
+      UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL for (int column = 0; column < vectors * LANES; column += 16) {
+          __builtin_prefetch(strip->c + panel * PANEL + row * strip->c_row + column);
+        }
+      }
+      ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
+        UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k++, b += PANEL) {
+          if (step % STEPS_PER_PREFETCH == 0) {
+            __builtin_prefetch(ahead, 0, 2);
+            ahead += ahead_step;
+          }
+          multiply_step(sums, a, k, b, rows, vectors);
+        }
+      }
+    }
+    ROLLED for (; left > 0; left--, k += a_step, b += b_step) {
+      multiply_step(sums, a, k, b, rows, vectors);
+    }
+
+    float *c = strip->c + panel * PANEL;
+    const int64_t c_row = strip->c_row;
+    if (strip->accumulate) {
+      UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+          sums[row][v] += load_f32(c + row * c_row + v * LANES, LANES);
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) {
+        store_f32(c + row * c_row + v * LANES, LANES, sums[row][v]);
+      }
+    }
+  }
+}
+
+#define TILE_CASE(height, width)                                                                  \
+  case height * 4 + width:                                                                        \
+    if (height <= TILE_ROWS && width <= TILE_VECTORS) multiply_tiles(strip, panels, height, width); \
+    break;
+#define TILE_CASES(height) TILE_CASE(height, 1) TILE_CASE(height, 2) TILE_CASE(height, 3)
+
+static __attribute__((noinline)) void multiply(const omep_strip *strip, int64_t panels,
+                                               int64_t rows, int64_t vectors) {
+  switch (rows * 4 + vectors) {
+    TILE_CASES(1) TILE_CASES(2) TILE_CASES(3) TILE_CASES(4)
+    TILE_CASES(5) TILE_CASES(6) TILE_CASES(7) TILE_CASES(8)
+  }
+}
+
+static __attribute__((noinline)) void multiply_last_panel(omep_strip last, int64_t panel,
+                                                          int64_t rows, int64_t columns) {
+  last.b += panel * last.b_panel;
+  last.c += panel * PANEL;
+  last.ahead += panel * last.ahead_panel;
+  if (columns % LANES == 0) return multiply(&last, 1, rows, columns / LANES);
+
+  float whole[TILE_ROWS][PANEL] ALIGNED;
+  omep_strip padded = last;
+  padded.c = whole[0], padded.c_row = PANEL, padded.accumulate = false;
+  multiply(&padded, 1, rows, ceil_div(columns, LANES));
+  ROLLED for (int64_t row = 0; row < rows; row++) {
+    float *c = last.c + row * last.c_row;
+    FOR_VECTORS(i, 0, columns, {
+      const vf32 sum = load_f32(whole[row] + i, LANES);
+      store_f32(c + i, n, last.accumulate ? sum + load_f32(c + i, n) : sum);
+    })
+  }
+}
+
+void STRIP_NAME(const omep_strip *strip, int64_t rows, int64_t columns) {
+  if (columns >= PANEL) multiply(strip, columns / PANEL, rows, TILE_VECTORS);
+  if (columns % PANEL) multiply_last_panel(*strip, columns / PANEL, rows, columns % PANEL);
+}

@@ -1,0 +1,108 @@
+/* Vectors of OMEP_LANES elements of each type, and ways to move them. `n` is how many lanes are
+ * in use: no other lane touches memory. */
+#ifndef OMEP_VECTOR_H
+#define OMEP_VECTOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define LANES OMEP_LANES
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
+#define CONVERT __builtin_convertvector
+
+typedef bool vmask __attribute__((ext_vector_type(LANES)));
+/* A truth value in registers: every bit of a lane, or none. In memory it is one byte. */
+typedef int32_t vbool __attribute__((ext_vector_type(LANES)));
+
+INLINE vbool lane_numbers(void) {
+  vbool numbers;
+  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+INLINE vmask first_lanes(int n) { return CONVERT(lane_numbers() < n, vmask); }
+
+#define TRUTH(comparison) CONVERT(comparison, vbool)
+#define SELECT(condition, a, b) (CONVERT(condition, vmask) ? (a) : (b))
+
+typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
+
+#define DEFINE_VECTOR(T, element)                                                                 \
+  typedef element T;                                                                              \
+  typedef T v##T __attribute__((ext_vector_type(LANES)));                                         \
+  INLINE v##T load_##T(const T *from, int n) {                                                    \
+    if (n < LANES) return __builtin_masked_load(first_lanes(n), from, (v##T)0);                   \
+    v##T value;                                                                                   \
+    __builtin_memcpy(&value, from, sizeof value);                                                 \
+    return value;                                                                                 \
+  }                                                                                               \
+  INLINE void store_##T(T *to, int n, v##T value) {                                               \
+    if (n < LANES) __builtin_masked_store(first_lanes(n), value, to);                             \
+    else __builtin_memcpy(to, &value, sizeof value);                                              \
+  }                                                                                               \
+  /* For a stride that is 1, or 0 where the axis turns out to be broadcast. */                    \
+  INLINE v##T load_or_splat_##T(const T *from, int64_t stride, int n) {                           \
+    return __builtin_expect(stride, 1) ? load_##T(from, n) : (v##T) * from;                       \
+  }                                                                                               \
+  INLINE v##T load_strided_##T(const T *from, int64_t stride, int n) {                            \
+    if (stride == 1) return load_##T(from, n);                                                    \
+    v##T value;                                                                                   \
+    UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] = from[lane < n ? lane * stride : 0]; \
+    return value;                                                                                 \
+  }                                                                                               \
+  INLINE v##T gather_##T(const T *from, voffsets offsets, int n) {                                \
+    v##T value;                                                                                   \
+    UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] = from[offsets[lane < n ? lane : 0]]; \
+    return value;                                                                                 \
+  }                                                                                               \
+  INLINE void store_strided_##T(T *to, int64_t stride, int n, v##T value) {                       \
+    if (stride == 1) return store_##T(to, n, value);                                              \
+    UNROLL for (int lane = 0; lane < LANES; lane++) if (lane < n) to[lane * stride] = value[lane]; \
+  }                                                                                               \
+  /* NaN wins from either side. With a constant `b`, each is one instruction. */                  \
+  INLINE v##T max_##T(v##T a, v##T b) { return b != b ? b : b > a ? b : a; }                      \
+  INLINE v##T min_##T(v##T a, v##T b) { return b != b ? b : b < a ? b : a; }                      \
+  INLINE v##T add_##T(v##T a, v##T b) { return a + b; }                                           \
+  INLINE v##T mul_##T(v##T a, v##T b) { return a * b; }
+
+DEFINE_VECTOR(f32, float)
+DEFINE_VECTOR(f64, double)
+DEFINE_VECTOR(i8, int8_t)
+DEFINE_VECTOR(u8, uint8_t)
+DEFINE_VECTOR(i16, int16_t)
+DEFINE_VECTOR(u16, uint16_t)
+DEFINE_VECTOR(i32, int32_t)
+DEFINE_VECTOR(u32, uint32_t)
+DEFINE_VECTOR(i64, int64_t)
+DEFINE_VECTOR(u64, uint64_t)
+
+/* Combines all lanes with a function of two vectors, and gives the result in every lane. */
+#define ACROSS_LANES(combine, vector)                                                             \
+  ({                                                                                              \
+    __typeof__(vector) whole = (vector), turned;                                                  \
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) {                              \
+      UNROLL for (int lane = 0; lane < LANES; lane++) turned[lane] = whole[lane ^ distance];      \
+      whole = combine(whole, turned);                                                             \
+    }                                                                                             \
+    whole;                                                                                        \
+  })
+
+/* Runs the body for each vector of a range whose length is a multiple of LANES. */
+#define FOR_WHOLE_VECTORS(i, first, end, ...)                                                     \
+  for (int64_t i = (first); i + LANES <= (end); i += LANES) {                                     \
+    const int n = LANES;                                                                          \
+    __VA_ARGS__                                                                                   \
+  }
+
+/* The same for any length: a second copy of the body takes the last few elements. */
+#define FOR_VECTORS(i, first, end, ...)                                                           \
+  FOR_WHOLE_VECTORS(i, first, end, __VA_ARGS__)                                                   \
+  if (((end) - (first)) % LANES > 0) {                                                            \
+    const int n = ((end) - (first)) & (LANES - 1);                                                \
+    const int64_t i = (end) - n;                                                                  \
+    __VA_ARGS__                                                                                   \
+  }
+
+#endif

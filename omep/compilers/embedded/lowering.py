@@ -1,0 +1,198 @@
+"""Walks a graph, and lowers each node to tensors and steps."""
+
+from __future__ import annotations
+
+import heapq
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.arithmetic import constant, cost
+from omep.compilers.embedded.ir.expr import Buffer, Const, Load, Scalar, loads, walk
+from omep.compilers.embedded.ir.steps import Program
+from omep.compilers.embedded.ir.symbols import DIM, RANK, READ
+from omep.compilers.embedded.ir.tensor import Shape, Tensor, view
+from omep.compilers.embedded.ops.registry import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    OPERATORS,
+    Operation,
+    Reads,
+)
+from omep.graph import symbolic as sym
+from omep.graph.model import DType, Graph, Node, TensorType, is_structural
+
+#: An expression is stored once it has this many nodes, to bound the size of a loop.
+_LARGEST_EXPRESSION = 96
+#: How many nodes ahead the uses of a value may meet again for it to stay in registers.
+_LOOKAHEAD = 32
+#: ORT's cost of dispatching a node, and of writing and reading back a byte, in microseconds.
+_NODE_COST, _BYTE_COST = 0.5, 1e-4
+
+
+class GraphLowering:
+    def __init__(self, graph: Graph, builder: Builder) -> None:
+        self.graph, self.builder = graph, builder
+        self.values: dict[str, Tensor] = {}
+        self._inputs = {name: position for position, name in enumerate(graph.inputs)}
+        self._weights = {name: position for position, name in enumerate(graph.constants)}
+        self._outputs = set(graph.outputs)
+        self._users: dict[str, list[int]] = {}
+        for position, node in enumerate(graph.nodes):
+            if self._reads(node) != Reads.SHAPE:
+                for name in {*node.inputs, *node.implicit_inputs} - {""}:
+                    self._users.setdefault(name, []).append(position)
+
+    def lower(self, node: Node) -> None:
+        """Raises ``UnsupportedError``; the node's outputs then count as inputs."""
+        b, opset = self.builder, self.graph.opsets.get(node.domain, 1)
+        entry = OPERATORS.get((node.domain, node.op_type))
+        if entry is None:
+            raise UnsupportedError("the embedded compiler has no such operator")
+        if not node.domain and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+            raise UnsupportedError(f"opset {opset} is outside {OLDEST_OPSET} to {NEWEST_OPSET}")
+        inputs = tuple(self._tensor(name) if name else None for name in node.inputs)
+        b.op_type, b.gain = node.op_type, _NODE_COST
+        lowered = entry.lower(b, Operation(node, opset, inputs))
+        results = [lowered] if isinstance(lowered, Tensor) else list(lowered)
+        results += [None] * (len(node.outputs) - len(results))
+        settled = {}
+        for name, result in zip(node.outputs, results, strict=False):
+            if name and result is None:
+                raise UnsupportedError("an optional output is not supported")
+            if name and result is not None:
+                settled[name] = self._settle(name, result)
+        self.values.update(settled)
+
+    def program(self) -> Program:
+        outputs: dict[Buffer, Shape] = {}
+        for name in self.graph.outputs:
+            tensor = self.builder.dense(self._tensor(name))
+            if not self._can_be_output(tensor) or tensor.buffer in outputs:
+                tensor = self.builder.copy(tensor)
+            outputs[tensor.buffer] = tensor.shape
+        return Program(self.builder.steps, outputs)
+
+    def type_of(self, name: str) -> TensorType:
+        """What a region that takes this value as an input may rely on."""
+        tensor = self.values[name]
+        shape = tuple(size if isinstance(size, int) else None for size in tensor.shape)
+        sizes = [] if tensor.dtype.is_float else tensor.known_sizes()
+        known = tuple(size if isinstance(size, int) else None for size in sizes)
+        return TensorType(tensor.dtype, shape, known if set(known) - {None} else None)
+
+    @staticmethod
+    def _can_be_output(tensor: Tensor) -> bool:
+        buffer = tensor.buffer
+        # The output is made when its buffer is first written, so its shape must be known by then.
+        late = sym.atoms_in(tensor.shape) - sym.atoms_in(buffer.sizes)
+        return (
+            tensor.covers_buffer
+            and buffer.input is None
+            and buffer.weight is None
+            and not any(atom.op == READ for atom in late)
+        )
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self.values:
+            source = self._constant(name) if name in self._weights else self._input(name)
+            self.values[name] = _folded(source)
+        return self.values[name]
+
+    def _constant(self, name: str) -> Tensor:
+        array = self.graph.constants[name]
+        if array.dtype.name.upper() not in DType.__members__:
+            raise UnsupportedError(f"{array.dtype.name} is not supported")
+        buffer = Buffer(_supported(DType.of(array)), array.shape, weight=self._weights[name])
+        if is_structural(array):
+            buffer.known = {
+                i: constant(buffer.dtype, x) for i, x in enumerate(array.ravel().tolist())
+            }
+        return view(buffer, array.shape)
+
+    def _input(self, name: str) -> Tensor:
+        b, declared = self.builder, self.graph.types.get(name)
+        if declared is None:
+            raise UnsupportedError("an input is not a tensor of a supported type")
+        if declared.shape is None:
+            raise UnsupportedError("the rank of an input is unknown")
+        dtype = _supported(declared.dtype)
+        position = self._inputs.setdefault(name, len(self._inputs))
+        b.op_type = f"Input {position} of a compiled region"
+        b.require_equal(sym.symbol(RANK, position), len(declared.shape), "ranks", argument=True)
+        shape: list[sym.Size] = []
+        for axis, size in enumerate(declared.shape):
+            actual = sym.symbol(DIM, position, axis, typical=_typical_size(declared, axis))
+            if isinstance(size, int):
+                shape.append(b.require_equal(actual, size, "sizes", argument=True))
+            else:
+                shape.append(actual)
+        buffer = Buffer(dtype, tuple(shape), input=position)
+        for offset, element in enumerate(declared.elements or ()):
+            if element is not None:
+                buffer.known[offset] = constant(dtype, element)
+        return view(buffer, shape)
+
+    def _settle(self, name: str, tensor: Tensor) -> Tensor:
+        """Store a result if leaving it as an expression would repeat work."""
+        tensor = _folded(tensor)
+        if tensor.is_view or not tensor.expr.children:
+            return tensor
+        if name in self._outputs:
+            return self.builder.dense(tensor)
+        # Index arithmetic is cheaper to repeat than to load.
+        is_free = not loads(tensor.expr) and not tensor.expr.has_reduce and cost(tensor.expr) <= 4
+        is_large = sum(1 for _ in walk(tensor.expr)) > _LARGEST_EXPRESSION
+        if is_large or not (is_free or self._uses_meet(name)):
+            return self.builder.in_memory(tensor)
+        if self._feeds_an_operator(name):
+            self.builder.gain += sym.hint(tensor.count) * tensor.dtype.numpy.itemsize * _BYTE_COST
+        return tensor
+
+    def _feeds_an_operator(self, name: str) -> bool:
+        users = (self.graph.nodes[position] for position in self._users.get(name, ()))
+        return all((user.domain, user.op_type) in OPERATORS for user in users)
+
+    def _uses_meet(self, name: str) -> bool:
+        """Whether all uses of a value flow into one node, and so end up in one loop."""
+        pending = list(self._users.get(name, ()))
+        if len(pending) <= 1:
+            return True
+        for _ in range(_LOOKAHEAD):
+            node = self.graph.nodes[heapq.heappop(pending)]
+            if self._reads(node) != Reads.INLINE:
+                return False
+            if not pending:
+                return True
+            if self._outputs.intersection(node.outputs):
+                return False
+            users = (user for output in node.outputs for user in self._users.get(output, ()))
+            pending = sorted({*pending, *users})
+        return False
+
+    @staticmethod
+    def _reads(node: Node) -> Reads:
+        entry = OPERATORS.get((node.domain, node.op_type))
+        return entry.reads if entry else Reads.MEMORY
+
+
+def _supported(dtype: DType) -> DType:
+    if dtype == DType.FLOAT16:
+        raise UnsupportedError("float16 is not supported")
+    return dtype
+
+
+def _typical_size(declared: TensorType, axis: int) -> int:
+    """A guess for estimates: a leading axis is a small batch, and others are lengths."""
+    return 2 if axis == 0 and len(declared.shape or ()) > 1 else 96
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    """A tensor whose elements are all one known value needs no memory."""
+    if isinstance(tensor.expr, Const | Scalar):
+        return tensor
+    if 0 in tensor.shape:
+        return Tensor(tensor.shape, constant(tensor.dtype, 0))
+    if all(node.buffer.known for node in walk(tensor.expr) if isinstance(node, Load)):
+        first, *rest = set(tensor.elements() or [None])
+        if first is not None and not rest:
+            return Tensor(tensor.shape, first)
+    return tensor

@@ -1,0 +1,90 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.arithmetic import compute
+from omep.compilers.embedded.ir.expr import Expr
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.ops.elementwise import FLOATS, charge_for_libm
+from omep.compilers.embedded.ops.registry import Operation, operator
+from omep.graph.model import DType
+
+Formula = Callable[[Expr, Operation], Expr]
+
+
+def activation(op_type: str, domain: str = "") -> Callable[[Formula], Formula]:
+    """Register a function of one float."""
+
+    def register(formula: Formula) -> Formula:
+        @operator(op_type, domain=domain)
+        def lower(b: Builder, op: Operation) -> Tensor:
+            op.require_types(*FLOATS)
+            if op[0].dtype == DType.FLOAT64:
+                charge_for_libm(b, op[0])
+            return Tensor(op[0].shape, formula(op[0].expr, op))
+
+        return formula
+
+    return register
+
+
+def sigmoid(x: Expr) -> Expr:
+    return compute("div", 1, compute("add", compute("exp", compute("neg", x)), 1))
+
+
+def gelu(x: Expr, *, by_tanh: bool) -> Expr:
+    if by_tanh:
+        scale = math.sqrt(2 / math.pi)
+        slope = compute("fma", compute("mul", x, x), 0.044715 * scale, scale)
+        gate = compute("tanh", compute("mul", x, slope))
+    else:
+        gate = compute("erf", compute("mul", x, math.sqrt(0.5)))
+    return compute("mul", x, compute("fma", gate, 0.5, 0.5))
+
+
+def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
+    return compute("max", compute("min", compute("fma", x, alpha, beta), 1), 0)
+
+
+@operator("Relu")
+def lower_relu(b: Builder, op: Operation) -> Tensor:
+    return op[0].map("max", 0)
+
+
+@operator("PRelu")
+def lower_prelu(b: Builder, op: Operation) -> Tensor:
+    def prelu(x: Expr, slope: Expr) -> Expr:
+        return compute("where", compute("less", 0, x), x, compute("mul", x, slope))
+
+    return b.elementwise(prelu, op[0], op[1])
+
+
+@activation("Sigmoid")
+def _sigmoid(x: Expr, op: Operation) -> Expr:
+    return sigmoid(x)
+
+
+@activation("Gelu")
+def _gelu(x: Expr, op: Operation) -> Expr:
+    return gelu(x, by_tanh=op.attribute("approximate") == "tanh")
+
+
+@activation("LeakyRelu")
+def _leaky_relu(x: Expr, op: Operation) -> Expr:
+    return compute(
+        "where", compute("less", x, 0), compute("mul", x, op.attribute("alpha", 0.01)), x
+    )
+
+
+@activation("HardSigmoid")
+def _hard_sigmoid_operator(x: Expr, op: Operation) -> Expr:
+    return _hard_sigmoid(x, op.attribute("alpha", 0.2), op.attribute("beta", 0.5))
+
+
+@activation("HardSwish")
+def _hard_swish(x: Expr, op: Operation) -> Expr:
+    return compute("mul", x, _hard_sigmoid(x, 1 / 6, 0.5))

@@ -1,0 +1,208 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.arithmetic import LIBM_OPS, cast, compute, constant
+from omep.compilers.embedded.ir.expr import Compute, Const, Expr
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.ops.registry import Operation, operator
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+FLOATS = (DType.FLOAT32, DType.FLOAT64)
+
+#: Operators that are one operation of the IR, folded from the left over any further inputs.
+_DIRECT = {
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "sub",
+    "Mul": "mul",
+    "Max": "max",
+    "Min": "min",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Equal": "equal",
+    "And": "and",
+    "Or": "or",
+    "Xor": "xor",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+}
+_MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
+_FUNCTIONS = (
+    *("Sqrt", "Exp", "Log", "Tanh", "Floor", "Ceil", "Round", "Sin", "Cos", "Tan"),
+    *("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+)
+
+#: Microseconds for an element that libm computes, beyond what ORT's vector code takes.
+_LIBM_COST = 4e-3
+
+
+def charge_for_libm(b: Builder, x: Tensor) -> None:
+    b.gain -= sym.hint(x.count) * _LIBM_COST
+
+
+def is_nan(x: Expr) -> Expr:
+    return compute("not", compute("equal", x, x))
+
+
+def erf(x: Expr) -> Expr:
+    if isinstance(x, Compute) and x.op == "div" and isinstance(divisor := x.children[1], Const):
+        # Gelu's division by the root of 2. The last bit of the argument cannot show in erf.
+        x = (
+            compute("mul", x.children[0], compute("div", 1, divisor))
+            if 1 < divisor.value < 2
+            else x
+        )
+    return compute("erf", x)
+
+
+@operator(*_DIRECT)
+def lower_direct(b: Builder, op: Operation) -> Tensor:
+    combine: Callable[[Expr, Expr], Expr] = functools.partial(compute, _DIRECT[op.type])
+    return b.elementwise(lambda *xs: functools.reduce(combine, xs), *op.present)
+
+
+@operator(*_MIRRORED)
+def lower_mirrored(b: Builder, op: Operation) -> Tensor:
+    return b.elementwise(lambda x, y: compute(_MIRRORED[op.type], y, x), op[0], op[1])
+
+
+@operator("Mean")
+def lower_mean(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    total = b.elementwise(
+        lambda *xs: functools.reduce(lambda x, y: compute("add", x, y), xs), *op.present
+    )
+    return total.map("mul", 1 / len(op.present))
+
+
+@operator(*_FUNCTIONS)
+def lower_function(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    if op.type.lower() in LIBM_OPS or op[0].dtype == DType.FLOAT64:
+        charge_for_libm(b, op[0])
+    return op[0].map(op.type.lower())
+
+
+@operator("Erf")
+def lower_erf(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    return b.elementwise(erf, op[0])
+
+
+@operator("Neg")
+def lower_neg(b: Builder, op: Operation) -> Tensor:
+    return op[0].map("neg")
+
+
+@operator("Abs")
+def lower_abs(b: Builder, op: Operation) -> Tensor:
+    return op[0] if op[0].dtype.numpy.kind == "u" else op[0].map("abs")
+
+
+@operator("Not", "BitwiseNot")
+def lower_not(b: Builder, op: Operation) -> Tensor:
+    return op[0].map("not") if op.type == "Not" else op[0].map("xor", -1)
+
+
+@operator("Reciprocal")
+def lower_reciprocal(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    return b.elementwise(lambda x: compute("div", 1, x), op[0])
+
+
+@operator("Sign")
+def lower_sign(b: Builder, op: Operation) -> Tensor:
+    def sign(x: Expr) -> Expr:
+        below = compute("where", compute("less", x, 0), -1, x)
+        return compute("where", compute("less", 0, x), 1, below)
+
+    return b.elementwise(sign, op[0])
+
+
+@operator("IsNaN")
+def lower_is_nan(b: Builder, op: Operation) -> Tensor:
+    return b.elementwise(is_nan, op[0])
+
+
+@operator("IsInf")
+def lower_is_inf(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    found: Expr = constant(DType.BOOL, False)
+    for name, infinity in (("detect_positive", "inf"), ("detect_negative", "-inf")):
+        if op.attribute(name, 1):
+            found = compute("or", found, compute("equal", op[0].expr, float(infinity)))
+    return Tensor(op[0].shape, found)
+
+
+def _require_nonzero(b: Builder, divisor: Tensor) -> None:
+    b.require_all(divisor.map("equal", 0).map("not"), "integer division by zero")
+
+
+@operator("Div")
+def lower_div(b: Builder, op: Operation) -> Tensor:
+    if op[0].dtype.is_float:
+        return b.elementwise(lambda x, y: compute("div", x, y), op[0], op[1])
+    _require_nonzero(b, op[1])
+    return b.elementwise(lambda x, y: compute("quotient", x, y), op[0], op[1])
+
+
+@operator("Mod")
+def lower_mod(b: Builder, op: Operation) -> Tensor:
+    def with_sign_of_divisor(x: Expr, y: Expr) -> Expr:
+        rest = compute("remainder", x, y)
+        signs_differ = compute("xor", compute("less", rest, 0), compute("less", y, 0))
+        is_off = compute("and", signs_differ, compute("not", compute("equal", rest, 0)))
+        return compute("where", is_off, compute("add", rest, y), rest)
+
+    if op[0].dtype.is_float:
+        if not op.attribute("fmod", 0):
+            raise UnsupportedError("a float remainder needs fmod=1")
+        return b.elementwise(lambda x, y: compute("fmod", x, y), op[0], op[1])
+    _require_nonzero(b, op[1])
+    if op.attribute("fmod", 0):
+        return b.elementwise(lambda x, y: compute("remainder", x, y), op[0], op[1])
+    return b.elementwise(with_sign_of_divisor, op[0], op[1])
+
+
+@operator("Pow")
+def lower_pow(b: Builder, op: Operation) -> Tensor:
+    def power(x: Expr, y: Expr) -> Expr:
+        if isinstance(y, Const) and y.value in (1, 2, 3):
+            return functools.reduce(lambda a, c: compute("mul", a, c), [x] * int(y.value))
+        # The wider of the two types, as C++ picks it.
+        wide = DType.FLOAT32 if x.dtype == y.dtype == DType.FLOAT32 else DType.FLOAT64
+        return cast(compute("pow", cast(x, wide), cast(y, wide)), x.dtype)
+
+    return b.elementwise(power, op[0], op[1])
+
+
+@operator("Where")
+def lower_where(b: Builder, op: Operation) -> Tensor:
+    return b.elementwise(lambda *xs: compute("where", *xs), op[0], op[1], op[2])
+
+
+@operator("Clip")
+def lower_clip(b: Builder, op: Operation) -> Tensor:
+    x = op[0]
+    for position, name, limit in ((1, "min", "max"), (2, "max", "min")):
+        if (bound := op.optional(position)) is not None:
+            b.require_equal(bound.count, 1, "the bound's size and 1")
+            x = x.map(limit, b.reshape(bound, ()).broadcast_to(x.shape).expr)
+        elif op.attribute(name) is not None:
+            x = x.map(limit, op.attribute(name))
+    return x
+
+
+@operator("Cast", "CastLike")
+def lower_cast(b: Builder, op: Operation) -> Tensor:
+    to = op[1].dtype if op.type == "CastLike" else op.attribute("to")
+    if to not in set(DType) - {DType.FLOAT16}:
+        raise UnsupportedError("the result's type is not supported")
+    return Tensor(op[0].shape, cast(op[0].expr, DType(to)))

@@ -1,0 +1,86 @@
+"""Operators that read at indices. Every index is checked before any is used."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, from_size
+from omep.compilers.embedded.ir.expr import Expr, Load
+from omep.compilers.embedded.ir.tensor import Tensor, replaced
+from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+def checked_indices(b: Builder, indices: Tensor, size: Size, *, argument: bool = True) -> Tensor:
+    """As int64 counted from the front. The run fails if one is out of range."""
+    # What is checked must be what is used, so arithmetic on loaded values is done once.
+    stored = b.in_memory(indices) if indices.expr.children else indices
+    index, limit = cast(stored.expr, DType.INT64), from_size(size)
+    in_range = compute(
+        "and", compute("less_equal", from_size(-size), index), compute("less", index, limit)
+    )
+    message = "an index is out of bounds: it must be within [{}, {}]"
+    b.require_all(Tensor(stored.shape, in_range), message, -size, size - 1, argument=argument)
+    from_front = compute("where", compute("less", index, 0), compute("add", index, limit), index)
+    return Tensor(stored.shape, from_front)
+
+
+def shifted(view: Tensor, shift: Expr) -> Tensor:
+    """The view, read at a further offset in elements."""
+    return Tensor(view.shape, Load(view.buffer, view.load.at, shift))
+
+
+@operator("Gather", reads=Reads.MEMORY)
+def lower_gather(b: Builder, op: Operation) -> Tensor:
+    data = op[0]
+    axis = op.axis(data.rank, 0)
+    indices = checked_indices(b, op[1], data.shape[axis])
+    before, after = range(axis), range(axis + 1, data.rank)
+    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+    spread = [*before, *[None] * indices.rank, *after]
+    if (index := as_size(indices.expr)) is not None and sym.lowest(indices.count) > 0:
+        return data.sliced(axis, index, 1).arranged(spread).broadcast_to(shape)
+    data = b.in_memory(data)
+    placed = indices.arranged([*[None] * len(before), *range(indices.rank), *[None] * len(after)])
+    shift = compute("mul", placed.expr, from_size(data.strides[axis]))
+    return shifted(data.arranged(spread).broadcast_to(shape), shift)
+
+
+@operator("GatherElements", reads=Reads.MEMORY)
+def lower_gather_elements(b: Builder, op: Operation) -> Tensor:
+    data = b.in_memory(op[0])
+    axis = op.axis(data.rank, 0)
+    if op[1].rank != data.rank:
+        raise UnsupportedError("the ranks of data and indices differ")
+    for other in set(range(data.rank)) - {axis}:
+        have, want = data.shape[other], op[1].shape[other]
+        b.require(
+            1 - sym.less(have, want),
+            "indices have size {}, data only {}",
+            want,
+            have,
+            argument=True,
+        )
+    indices = checked_indices(b, op[1], data.shape[axis], argument=False)
+    corner = data.restrided(indices.shape, lambda strides: replaced(strides, axis, 0))
+    return shifted(corner, compute("mul", indices.expr, from_size(data.strides[axis])))
+
+
+@operator("GatherND", reads=Reads.MEMORY)
+def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
+    data, indices, batch = b.in_memory(op[0]), b.in_memory(op[1]), op.attribute("batch_dims", 0)
+    depth = indices.shape[-1] if indices.rank > batch else None
+    if not isinstance(depth, int) or batch + depth > data.rank:
+        raise UnsupportedError("the length of an index is not static, or exceeds the rank")
+    for axis in range(batch):
+        b.require_equal(data.shape[axis], indices.shape[axis], "batch sizes", argument=True)
+    outer, rest = indices.shape[:-1], range(batch + depth, data.rank)
+    shift = from_size(0)
+    for part, axis in enumerate(range(batch, batch + depth)):
+        column = indices.sliced(-1, part, 1).arranged([*range(len(outer)), *[None] * len(rest)])
+        index = checked_indices(b, column, data.shape[axis]).expr
+        shift = compute("add", compute("mul", index, from_size(data.strides[axis])), shift)
+    spread = data.arranged([*range(batch), *[None] * (len(outer) - batch), *rest])
+    shape = (*outer, *data.shape[batch + depth :])
+    return shifted(spread.restrided(shape, lambda strides: strides), shift)

@@ -1,0 +1,109 @@
+"""Operators that cut tensors up and join them."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
+from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
+
+#: ORT reads these ends as "as far as it goes", in either direction.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
+
+def _clamped(index: Size, size: Size, low: Size, high: Size) -> Size:
+    if isinstance(index, int) and abs(index) >= 2**62:
+        return sym.maximum(high, low) if index > 0 else low
+    from_front = sym.select(sym.less(index, 0), index + size, index)
+    return sym.maximum(sym.minimum(from_front, high), low)
+
+
+def _slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
+    size = x.shape[axis]
+    is_open = sym.either(*(sym.equal(end, open_end) for open_end in _OPEN_ENDS))
+    if step > 0:
+        start = _clamped(start, size, 0, size)
+        # A size that arrives at run time is clamped to the same effect.
+        span = (size if is_open == 1 else _clamped(end, size, 0, size)) - start
+    else:
+        start = _clamped(start, size, 0, size - 1)
+        span = sym.minimum(start - sym.select(is_open, -1, _clamped(end, size, -1, size - 1)), size)
+    stride = min(abs(step), 2**60)
+    return x.sliced(
+        axis, start, sym.ceildiv(sym.maximum(span, 0), stride), stride if step > 0 else -stride
+    )
+
+
+@operator("Slice", reads=Reads.MEMORY)
+def lower_slice(b: Builder, op: Operation) -> Tensor:
+    x = op[0]
+    starts, ends = (
+        list(op.attribute(name)) if op.opset < 10 else b.sizes(op[position])
+        for position, name in ((1, "starts"), (2, "ends"))
+    )
+    axes = normal_axes(op.integers(b, "axes", 3) or range(len(starts)), x.rank)
+    steps = op.integers(b, "steps", 4) or [1] * len(starts)
+    if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
+        raise UnsupportedError("starts, ends, axes and steps do not fit each other")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = _slice_axis(x, axis, start, end, step)
+    return x
+
+
+@operator("Split", reads=Reads.MEMORY)
+def lower_split(b: Builder, op: Operation) -> list[Tensor]:
+    x, parts = b.in_memory(op[0]), len(op.node.outputs)
+    axis = op.axis(x.rank, 0)
+    whole = x.shape[axis]
+    sizes: list[Size] = list(op.attribute("split", ()))
+    if op.optional(1) is not None:
+        sizes = b.sizes(op[1])
+    elif not sizes and op.attribute("num_outputs") is not None:
+        part = sym.ceildiv(whole, parts)
+        sizes = [part] * (parts - 1) + [whole - part * (parts - 1)]
+        b.require(sym.less(0, sizes[-1]), "size {} is too small for the outputs", whole)
+    elif not sizes:
+        sizes = [sym.floordiv(whole, parts)] * parts
+    if len(sizes) != parts:
+        raise UnsupportedError("there is not one size for each output")
+    for size in sizes:
+        b.require(
+            1 - sym.either(sym.less(size, 0), sym.less(whole, size)), "a part has size {}", size
+        )
+    b.require_equal(sum(sizes), whole, "the parts' total and the size")
+    return [x.sliced(axis, sum(sizes[:i]), sym.maximum(size, 0)) for i, size in enumerate(sizes)]
+
+
+@operator("Concat", reads=Reads.MEMORY)
+def lower_concat(b: Builder, op: Operation) -> Tensor:
+    # ORT passes over an empty input, whatever its shape.
+    parts = [x for x in op.present if 0 not in x.shape] or op.present
+    first = parts[0]
+    axis = op.axis(first.rank, 0)
+    if any(x.rank != first.rank for x in parts):
+        raise UnsupportedError("the inputs' ranks differ")
+    if len(parts) == 1:
+        return first
+    shape = list(replaced(first.shape, axis, sum(x.shape[axis] for x in parts)))
+    for x in parts:
+        for other in set(range(x.rank)) - {axis}:
+            shape[other] = b.require_equal(shape[other], x.shape[other], "sizes on another axis")
+    result = empty(first.dtype, shape, max(parts, key=lambda x: len(x.expr.axes)).memory_order())
+    start: Size = 0
+    for x in parts:
+        part = result.sliced(axis, start, x.shape[axis])
+        b.store(part, x.restrided(part.shape, lambda strides: strides))
+        start += x.shape[axis]
+    return result
+
+
+@operator("Tile", reads=Reads.MEMORY)
+def lower_tile(b: Builder, op: Operation) -> Tensor:
+    x, repeats = op[0], b.sizes(op[1])
+    if len(repeats) != x.rank:
+        raise UnsupportedError("there is not one count for each axis")
+    pairs = b.require_shape([size for pair in zip(repeats, x.shape, strict=True) for size in pair])
+    spread = x.arranged([part for axis in range(x.rank) for part in (None, axis)])
+    shape = [pairs[2 * axis] * pairs[2 * axis + 1] for axis in range(x.rank)]
+    return b.reshape(spread.broadcast_to(pairs), shape)

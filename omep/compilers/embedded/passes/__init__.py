@@ -1,0 +1,25 @@
+"""Rewrites of a program, from what the operators emitted to what the renderer prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from omep.compilers.embedded.ir.steps import Program
+from omep.compilers.embedded.passes.attention import fuse_attention
+from omep.compilers.embedded.passes.epilogues import fuse_epilogues
+from omep.compilers.embedded.passes.liveness import remove_dead_steps
+from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
+from omep.compilers.embedded.passes.preparation import split_off_preparation
+from omep.compilers.embedded.passes.products import call_gemm
+from omep.compilers.embedded.target import Target
+
+PASSES: tuple[Callable[[Program, Target], None], ...] = (
+    remove_dead_steps,
+    fuse_attention,
+    expand_softmax,
+    call_gemm,
+    shape_loops,
+    fuse_epilogues,
+    call_transposes,
+    split_off_preparation,
+)

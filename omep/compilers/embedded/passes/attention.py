@@ -1,0 +1,209 @@
+"""Fuses product, softmax and product into the attention kernel.
+
+Whatever elementwise work lies between the first product and the softmax becomes the kernel's
+adjustment of the scores, so any scale, mask or bias fuses without a pattern of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from omep.compilers.embedded.ir.arithmetic import compute
+from omep.compilers.embedded.ir.calls import batch_field, batch_map, epilogue
+from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Expr, Load, Tile, loads, rewrite
+from omep.compilers.embedded.ir.steps import Call, Loop, MatMul, Out, Program, Softmax, Step
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+#: OMEP_LARGEST_HEAD in kernels/attention.h.
+_LARGEST_HEAD = 256
+_SCORE = Tile(DType.FLOAT32)
+
+StepKind = TypeVar("StepKind", bound=Step)
+
+
+@dataclass(frozen=True)
+class _Link:
+    """How a step reads the dense stack of matrices that the step before it wrote."""
+
+    batch: dict[str, Any]
+    #: 1, or 0 where the rows or the columns turn out to be broadcast.
+    row_step: Size
+    column_step: Size
+
+
+def fuse_attention(program: Program, target: Target) -> None:
+    fusion = _Fusion(program)
+    for step in program.steps:
+        if isinstance(step, MatMul):
+            fusion.try_at(step)
+    program.replace(fusion.replacements)
+
+
+class _Fusion:
+    def __init__(self, program: Program) -> None:
+        self.readers, self.writers = program.readers(), program.writers()
+        self.replacements: dict[Step, list[Step]] = {}
+        self.copies: dict[Tensor, Tensor] = {}
+
+    def producer(self, buffer: Buffer, reader: Step, kind: type[StepKind]) -> StepKind | None:
+        """The step that writes the buffer for this reader alone."""
+        writer, *others = self.writers.get(buffer, [None])
+        is_private = self.readers[buffer] == [reader] and not others
+        is_free = writer not in self.replacements
+        return writer if is_private and is_free and isinstance(writer, kind) else None
+
+    def try_at(self, second: MatMul) -> None:
+        guard = self.producer(second.a.buffer, second, Loop)
+        guarded = guard and _nan_guarded(guard)
+        softmax = self.producer(
+            guarded or second.a.buffer, guard if guard and guarded else second, Softmax
+        )
+        if softmax is None or softmax.value.expr.has_reduce or second.b.buffer is second.a.buffer:
+            return
+        weights = _link(second.a, softmax.target)
+        for load in loads(softmax.value.expr):
+            first = self.producer(load.buffer, softmax, MatMul)
+            if not (first and weights and load.shift is None):
+                continue
+            scores = _link(Tensor(softmax.value.shape, load), first.target)
+            is_only_read = sum(x.buffer is load.buffer for x in loads(softmax.value.expr)) == 1
+            heads = first.a.shape[-1], second.b.shape[-1]
+            fits = all(isinstance(size, int) and 0 < size <= _LARGEST_HEAD for size in heads)
+            if scores and is_only_read and fits and second.a.shape[-2] == softmax.value.shape[-2]:
+                adjust = rewrite(softmax.value.expr, {load: _SCORE}.get)  # type: ignore[arg-type]
+                steps: list[Step] = []
+                fields = self.operands(first, second, scores, steps)
+                fields |= self.adjustments(Tensor(softmax.value.shape, adjust), steps)
+                fields |= {"softmax_batch": weights.batch, "nan_is_zero": bool(guarded)}
+                self.replacements[second] = [*steps, Call("attention", fields)]
+                self.replacements |= {step: [] for step in (first, softmax, guard) if step}
+                return
+
+    def rows_contiguous(self, matrices: Tensor, steps: list[Step]) -> Tensor:
+        if matrices.has_unit_stride(-1):
+            return matrices
+        # Broadcast axes are not copied.
+        shape = tuple(
+            1 if s == 0 else n for n, s in zip(matrices.shape, matrices.strides, strict=True)
+        )
+        shape = (*shape[:-1], matrices.shape[-1])
+        source = Tensor(shape, matrices.expr)
+        if source not in self.copies:
+            self.copies[source] = empty(source.dtype, shape)
+            steps.append(Loop(self.copies[source], source))
+        return Tensor(matrices.shape, self.copies[source].expr)
+
+    def operands(
+        self, first: MatMul, second: MatMul, scores: _Link, steps: list[Step]
+    ) -> dict[str, Any]:
+        q, out = first.a, second.target
+        k = self.rows_contiguous(first.b.swapped(-1, -2), steps)
+        v = self.rows_contiguous(second.b, steps)
+        return {
+            "batches": sym.product(out.shape[:-2]),
+            "queries": out.shape[-2],
+            "keys": v.shape[-2],
+            "head_size": q.shape[-1],
+            "value_size": v.shape[-1],
+            "product_batch": scores.batch,
+            "q": q,
+            "k": k,
+            "v": v,
+            "out": Out(out),
+            "q_batch": batch_field(q),
+            "k_batch": batch_field(k),
+            "v_batch": batch_field(v),
+            "out_batch": batch_field(out),
+            "q_row": q.strides[-2] * scores.row_step,
+            "k_row": k.strides[-2] * scores.column_step,
+            "v_row": v.strides[-2],
+            "out_row": out.strides[-2],
+        }
+
+    def adjustments(self, adjust: Tensor, steps: list[Step]) -> dict[str, Any]:
+        expr, scale = _without_scale(adjust.expr)
+        if expr is _SCORE:
+            return {"scale": scale}
+        across_keys = Tensor(adjust.shape, expr)
+        turned = across_keys.swapped(-1, -2)
+
+        def along_queries(node: Expr) -> Expr | None:
+            if (
+                isinstance(node, Load)
+                and node.shift is None
+                and sym.highest(node.at.strides[-1]) > 1
+            ):
+                return self.rows_contiguous(Tensor(turned.shape, node), steps).expr
+            return None
+
+        across_queries = Tensor(turned.shape, rewrite(turned.expr, along_queries))
+        return {
+            "scale": scale,
+            "adjust_across_keys": epilogue(across_keys),
+            "adjust_across_queries": epilogue(across_queries),
+        }
+
+
+def _link(reading: Tensor, written: Tensor) -> _Link | None:
+    if (
+        not written.covers_buffer
+        or reading.load.at.offset != 0
+        or min(reading.rank, written.rank) < 2
+    ):
+        return None
+    matrix = written.arranged([written.rank - 2, written.rank - 1])
+    steps = []
+    for size, read in zip(matrix.shape, reading.shape[-2:], strict=True):
+        if (
+            size != read
+            and size != 1
+            and not sym.broadcast_members(size) <= sym.broadcast_members(read)
+        ):
+            return None
+        steps.append(1 if size == read else sym.unequal(size, 1))
+    if reading.strides[-2:] != matrix.broadcast_to(reading.shape[-2:]).strides:
+        return None
+    strides = [sym.exact_quotient(stride, matrix.count) for stride in reading.strides[:-2]]
+    whole = [stride for stride in strides if stride is not None]
+    return (
+        _Link(batch_map(reading.shape[:-2], whole), *steps) if len(whole) == len(strides) else None
+    )
+
+
+def _nan_guarded(loop: Loop) -> Buffer | None:
+    """The buffer that the loop copies with zeros for NaN, as exports of masked attention do."""
+    found = loads(loop.value.expr)
+    if len(found) != 1 or not loop.target.covers_buffer or found[0].at is not loop.target.load.at:
+        return None
+    (x,) = found
+    is_guard = loop.value.expr is compute("where", compute("not", compute("equal", x, x)), 0, x)
+    return x.buffer if is_guard and x.shift is None else None
+
+
+def _without_scale(adjust: Expr) -> tuple[Expr, float]:
+    """Take out a constant factor of the scores, which the kernel puts on the queries."""
+    scale = 1.0
+    while True:
+        factors: dict[Expr, float] = {}
+
+        def strip(node: Expr, factors: dict[Expr, float] = factors) -> Expr | None:
+            if node is _SCORE:
+                factors[node] = math.nan
+            elif isinstance(node, Compute) and node.op in ("mul", "div"):
+                a, b = node.children
+                a, b = (b, a) if node.op == "mul" and b is _SCORE else (a, b)
+                if a is _SCORE and isinstance(b, Const) and 1e-6 < abs(b.value) < 1e6:
+                    factors[node] = b.value if node.op == "mul" else 1 / b.value
+                    return _SCORE
+            return None
+
+        stripped = rewrite(adjust, strip)
+        if len(factors) != 1 or _SCORE in factors:
+            return adjust, scale
+        adjust, scale = stripped, scale * factors.popitem()[1]

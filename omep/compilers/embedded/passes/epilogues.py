@@ -1,0 +1,61 @@
+"""Moves the loop that reads a tuned kernel's result into that kernel."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.ir.calls import epilogue
+from omep.compilers.embedded.ir.expr import Load, Tile, loads, rewrite
+from omep.compilers.embedded.ir.steps import Call, Loop, Out, Program, Step
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+
+
+def fuse_epilogues(program: Program, target: Target) -> None:
+    readers, writers = program.readers(), program.writers()
+    order = {step: position for position, step in enumerate(program.steps)}
+    replacements: dict[Step, list[Step]] = {}
+    for step in program.steps:
+        if not isinstance(step, Loop) or step.value.expr.has_reduce:
+            continue
+        producers = [
+            producer
+            for buffer in step.reads()
+            if readers[buffer] == [step] and len(writers.get(buffer, ())) == 1
+            if isinstance(producer := writers[buffer][0], Call)
+        ]
+        # The call moves down to the loop, so the latest one keeps its inputs alive the least.
+        for call in sorted(producers, key=order.__getitem__, reverse=True):
+            if fused := _fused(call, step):
+                replacements[call], replacements[step] = [], [fused]
+                break
+    program.replace(replacements)
+
+
+def _fused(call: Call, loop: Loop) -> Call | None:
+    if call.columns is None or not loop.target.covers_buffer:
+        return None
+    (result,) = call.targets()
+    own = [load for load in loads(loop.value.expr) if load.buffer is result.buffer]
+    if (
+        own != [Load(result.buffer, loop.target.load.at, None)]
+        or loop.target.count != result.count
+        or loop.value.dtype.numpy.itemsize != result.dtype.numpy.itemsize
+    ):
+        return None
+    *rows, last = loop.value.shape
+    runs = sym.exact_quotient(last, call.columns)
+    if runs is None:
+        return None
+    value = loop.value.regrouped([*rows, runs, call.columns])
+    expr = rewrite(value.expr, lambda node: Tile(node.dtype) if _reads(node, result) else None)
+    fields = {
+        name: Out(Tensor(result.shape, Load(loop.target.buffer, result.load.at, None)))
+        if isinstance(field, Out)
+        else field
+        for name, field in call.fields.items()
+    }
+    return Call(call.kernel, fields | {"epilogue": epilogue(Tensor(value.shape, expr))})
+
+
+def _reads(node: object, result: Tensor) -> bool:
+    return isinstance(node, Load) and node.buffer is result.buffer

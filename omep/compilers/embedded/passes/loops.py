@@ -1,0 +1,100 @@
+"""Gives each loop the form in which it is printed: few axes, the contiguous one last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from omep.compilers.embedded.ir.arithmetic import compute, cost
+from omep.compilers.embedded.ir.calls import batch_field
+from omep.compilers.embedded.ir.expr import Expr, Reduce, loads, rewrite, walk
+from omep.compilers.embedded.ir.steps import Call, Loop, Out, Program, Softmax, Step
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+
+#: Arithmetic that costs this much is stored rather than repeated for each row.
+_WORTH_STORING = 6
+
+
+def expand_softmax(program: Program, target: Target) -> None:
+    replacements: dict[Step, list[Step]] = {}
+    for step in program.steps:
+        if isinstance(step, Softmax):
+            x, steps = step.value, []
+            if x.reduces_along(x.rank - 1):
+                x = empty(x.dtype, x.shape)
+                steps.append(Loop(x, step.value))
+            powers = x.map("sub", x.reduced("max", -1).expr).map("exp_nonpositive")
+            scale = compute("div", 1, powers.reduced("add", -1).expr)
+            replacements[step] = [*steps, Loop(step.target, powers.map("mul", scale))]
+    program.replace(replacements)
+
+
+def shape_loops(program: Program, target: Target) -> None:
+    program.replace({step: [*_shaped(step)] for step in program.steps if isinstance(step, Loop)})
+
+
+def _shaped(loop: Loop) -> Iterator[Step]:
+    order = loop.target.memory_order()
+    target, value = loop.target.arranged(order), loop.value.arranged(order)
+    shape = value.merged_shape(range(value.rank), target) or [1]
+    target, value = target.regrouped(shape), value.regrouped(shape)
+    if _reduces_contiguous_rows(value):
+        # With a last axis of size 1, the reduction runs through the lanes instead.
+        axes = [*range(value.rank), None]
+        target, value = target.arranged(axes), value.arranged(axes)
+
+    rows = {axis for axis in range(value.rank - 1) if value.shape[axis] != 1}
+    earlier: list[Loop] = []
+
+    def store_if_repeated(node: Expr) -> Expr | None:
+        is_costly = node.has_reduce or (cost(node) >= _WORTH_STORING and bool(node.axes))
+        if node.is_bound or rows <= node.axes or not is_costly:
+            return None
+        sizes = tuple(size if axis in node.axes else 1 for axis, size in enumerate(value.shape))
+        stored = empty(node.dtype, sizes)
+        earlier.append(Loop(stored, Tensor(sizes, node)))
+        return stored.expr
+
+    expr = rewrite(value.expr, store_if_repeated)
+    for step in earlier:
+        yield from _shaped(step)
+    yield Loop(target, Tensor(value.shape, expr))
+
+
+def _reduces_contiguous_rows(value: Tensor) -> bool:
+    """Whether each result comes from a contiguous run of its own."""
+    last = value.rank - 1
+    return any(
+        sym.hint(node.extent) >= 8 and any(sym.hint(load.at.inner) == 1 for load in loads(node))
+        for node in walk(value.expr)
+        if isinstance(node, Reduce) and last in node.axes
+    )
+
+
+def call_transposes(program: Program, target: Target) -> None:
+    """A copy that changes the contiguous axis goes to the blocked kernel."""
+    replacements: dict[Step, list[Step]] = {}
+    for step in program.steps:
+        if not (isinstance(step, Loop) and step.value.is_view and step.target.strides[-1] == 1):
+            continue
+        *outer, last = step.value.strides
+        if step.value.dtype.numpy.itemsize != 4 or 1 not in outer or sym.highest(last) <= 1:
+            continue
+        across = outer.index(1)
+        order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
+        source, copy = step.value.arranged(order), step.target.arranged(order)
+        if sym.hint(source.shape[-2]) >= 8 and sym.hint(source.shape[-1]) >= 2:
+            fields = {
+                "batches": sym.product(source.shape[:-2]),
+                "rows": source.shape[-2],
+                "columns": source.shape[-1],
+                "from": source,
+                "from_batch": batch_field(source),
+                "from_row": source.strides[-2],
+                "to": Out(copy),
+                "to_batch": batch_field(copy),
+                "to_row": copy.strides[-1],
+            }
+            replacements[step] = [Call("transpose", fields)]
+    program.replace(replacements)

@@ -1,0 +1,281 @@
+"""Prints one loop as a C function: an elementwise loop, a reduction or a kernel's epilogue.
+
+The last axis runs through the lanes of a vector, and the others make up the rows. Every value
+is a vector, computed in the outermost scope in which it is constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from omep.compilers.embedded.ir.arithmetic import cost, reduction_identity
+from omep.compilers.embedded.ir.expr import (
+    Buffer,
+    Compute,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Scalar,
+    Strided,
+    Tile,
+    loads,
+    rewrite,
+    walk,
+)
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.render.vocabulary import (
+    element_type,
+    indented,
+    integer,
+    literal,
+    operation,
+    splat,
+    vector_type,
+)
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+PARAMETERS = (
+    "const omep_arg *args, void *tile, int64_t tile_row, "
+    "int64_t row, int64_t row_end, int64_t first, int64_t end"
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    buffer: Buffer
+    offset: Size
+
+
+@dataclass(frozen=True)
+class LoopFunction:
+    #: Sizes and addresses are arguments, so that equal layers give equal text.
+    body: str
+    arguments: tuple[Size | Address, ...]
+
+
+@dataclass
+class _Scope:
+    parent: _Scope | None
+    #: Whether a value changes within this scope.
+    varies: Callable[[Expr], bool]
+    #: A leaf's stride from lane to lane.
+    lane_stride: Callable[[Strided], Size]
+    #: Loop variables that a leaf's offset follows, beside the row's.
+    follows_column: bool = False
+    follows_reduction: bool = False
+    lines: list[str] = field(default_factory=list)
+    names: dict[Expr, str] = field(default_factory=dict)
+
+
+def render_loop(value: Tensor, target: Tensor | None, lanes: int) -> LoopFunction:
+    """Without a target, the result replaces the tile."""
+    return _LoopWriter(value, target, lanes).function()
+
+
+class _LoopWriter:
+    def __init__(self, value: Tensor, target: Tensor | None, lanes: int) -> None:
+        self.value, self.target, self.lanes = value, target, lanes
+        self.last = value.rank - 1
+        self.arguments: dict[Size | Address, str] = {}
+        self.count = 0
+        #: What the target's row holds for now, so that later passes need not compute it again.
+        self.stashed: Expr | None = None
+
+    def function(self) -> LoopFunction:
+        row = _Scope(None, lambda _: True, lambda _: 0)
+        column = _Scope(
+            row,
+            lambda node: not node.axes.isdisjoint((self.last, Tile.AXIS)),
+            lambda leaf: leaf.strides[self.last],
+            follows_column=True,
+        )
+        # Reductions along the row come first: one of them may leave a stash.
+        for node in walk(self.value.expr):
+            if isinstance(node, Reduce) and not column.varies(node):
+                self.emit(node, row)
+        result = self.emit(self.value.expr, column)
+        column.lines.append(self.store(result, column))
+        row.lines += self.vector_loop("column", "first", "end", self.value.shape[-1], column)
+        start, advance = self.odometer()
+        if self.target is None:
+            advance.append("tile = (f32 *)tile + tile_row;")
+        lines = [*start, "for (; row < row_end; row++) {", *indented([*row.lines, *advance]), "}"]
+        declarations = [
+            f"{element_type(argument.buffer.dtype)} *const {name} = args[{position}].pointer;"
+            if isinstance(argument, Address)
+            else f"const int64_t {name} = args[{position}].size;"
+            for position, (argument, name) in enumerate(self.arguments.items())
+        ]
+        return LoopFunction("\n".join(indented([*declarations, *lines])), tuple(self.arguments))
+
+    def odometer(self) -> tuple[list[str], list[str]]:
+        """Code that finds the first row's indices, and code that steps to the next row's."""
+        if self.last == 0:
+            return [], []
+        start, advance = ["int64_t i0 = row;"], "i0++;"
+        for axis in range(1, self.last):
+            size = self.size(self.value.shape[axis])
+            start.insert(1, f"int64_t i{axis} = i0 % {size}; i0 /= {size};")
+            advance = f"if (++i{axis} == {size}) {{ i{axis} = 0; {advance} }}"
+        return start, [advance]
+
+    def vector_loop(self, index: str, first: str, end: str, size: Size, body: _Scope) -> list[str]:
+        is_whole = sym.exact_quotient(size, self.lanes) is not None
+        macro = "FOR_WHOLE_VECTORS" if is_whole else "FOR_VECTORS"
+        return [f"{macro}({index}, {first}, {end}, {{", *indented(body.lines), "})"]
+
+    def size(self, size: Size) -> str:
+        if isinstance(size, int):
+            return integer(size)
+        return self.arguments.setdefault(size, f"s{len(self.arguments)}")
+
+    def offset(self, leaf: Strided, scope: _Scope) -> str:
+        """Of the first lane, without the leaf's own offset."""
+        terms = [(f"i{axis}", leaf.strides[axis]) for axis in range(self.last)]
+        terms += [("column", leaf.strides[self.last])] * scope.follows_column
+        terms += [("r", leaf.inner)] * scope.follows_reduction
+        products = [i if s == 1 else f"{i} * {self.size(s)}" for i, s in terms if s != 0]
+        return " + ".join(products) or "0"
+
+    def address(self, load: Load, scope: _Scope) -> str:
+        base = Address(load.buffer, load.at.offset)
+        name = self.arguments.setdefault(base, f"p{len(self.arguments)}")
+        return f"{name} + {self.offset(load.at, scope)}"
+
+    def define(self, dtype: DType, text: str, scope: _Scope) -> str:
+        self.count += 1
+        scope.lines.append(f"const {vector_type(dtype)} v{self.count} = {text};")
+        return f"v{self.count}"
+
+    def emit(self, node: Expr, scope: _Scope) -> str:
+        while scope.parent and not scope.varies(node):
+            scope = scope.parent
+        if node not in scope.names:
+            scope.names[node] = self.define(node.dtype, self.text(node, scope), scope)
+        return scope.names[node]
+
+    def text(self, node: Expr, scope: _Scope) -> str:
+        if self.stashed and self.stashed is (self.unbound(node) if node.is_bound else node):
+            return f"load_{element_type(node.dtype)}({self.stash_address(scope)}, n)"
+        match node:
+            case Const():
+                return literal(node)
+            case Scalar():
+                return splat(node.dtype, self.size(node.size))
+            case Tile():
+                name = element_type(node.dtype)
+                return f"load_{name}(({name} *)tile + (column - first), n)"
+            case Strided():
+                start = f"({self.size(node.offset)} + {self.offset(node, scope)})"
+                return f"{splat(DType.INT64, start)} + {self.lane_offsets(node, scope)}"
+            case Load():
+                text = self.load(node, scope)
+                return f"TRUTH({text} != 0)" if node.dtype == DType.BOOL else text
+            case Reduce():
+                return self.reduce(node, scope)
+        assert isinstance(node, Compute)
+        return operation(node, [self.emit(child, scope) for child in node.children])
+
+    def lane_offsets(self, leaf: Strided, scope: _Scope) -> str:
+        stride = splat(DType.INT64, self.size(scope.lane_stride(leaf)))
+        return f"CONVERT(lane_numbers(), vi64) * {stride}"
+
+    def load(self, node: Load, scope: _Scope) -> str:
+        name, address = element_type(node.dtype), self.address(node, scope)
+        stride = scope.lane_stride(node.at)
+        if node.shift is not None:
+            shift = self.emit(node.shift, scope)
+            if self.differs_by_lane(node.shift, scope):
+                return f"gather_{name}({address}, {shift} + {self.lane_offsets(node.at, scope)}, n)"
+            address += f" + {shift}[0]"
+        if stride == 0:
+            return f"(v{name})*({address})"
+        if stride == 1:
+            return f"load_{name}({address}, n)"
+        is_flag = sym.lowest(stride) >= 0 and sym.highest(stride) <= 1
+        function = "load_or_splat" if is_flag else "load_strided"
+        return f"{function}_{name}({address}, {self.size(stride)}, n)"
+
+    def differs_by_lane(self, node: Expr, scope: _Scope) -> bool:
+        if scope.follows_column:
+            return not node.axes.isdisjoint((self.last, Tile.AXIS))
+        return scope.follows_reduction and node.is_bound
+
+    def store(self, result: str, scope: _Scope) -> str:
+        name = element_type(self.value.dtype)
+        if self.value.dtype == DType.BOOL:
+            result = f"CONVERT({result} & 1, vu8)"
+        if self.target is None:
+            return f"store_{name}(({name} *)tile + (column - first), n, {result});"
+        address, stride = self.address(self.target.load, scope), self.target.strides[-1]
+        if self.value.shape[-1] == 1:
+            return f"*({address}) = {result}[0];"
+        if stride == 1:
+            return f"store_{name}({address}, n, {result});"
+        return f"store_strided_{name}({address}, {self.size(stride)}, n, {result});"
+
+    def reduce(self, node: Reduce, scope: _Scope) -> str:
+        """Along the lanes if the result is the same for the whole row, else down the columns."""
+        across = not scope.follows_column
+        body = _Scope(
+            scope,
+            lambda child: child.is_bound,
+            (lambda leaf: leaf.inner) if across else scope.lane_stride,
+            follows_column=not across,
+            follows_reduction=True,
+        )
+        term = self.emit(node.body, body)
+        if across and self.is_worth_stashing(node):
+            self.stashed = self.unbound(node.body)
+            body.lines.append(
+                f"store_{element_type(node.dtype)}({self.stash_address(body)}, n, {term});"
+            )
+
+        combine = f"{node.op}_{element_type(node.dtype)}"
+        identity = self.emit(reduction_identity(node.op, node.dtype), scope)
+        # Four partial results take turns, so that none waits for the one before.
+        a, b, c, d = (f"{term}{letter}{len(scope.lines)}" for letter in "abcd")
+        kind = vector_type(node.dtype)
+        scope.lines += [f"{kind} {name} = {identity};" for name in (a, b, c, d)]
+        masked = f"first_lanes(n) ? {term} : {identity}" if across else term
+        body.lines.append(f"const {kind} next = {combine}({a}, {masked});")
+        body.lines.append(f"{a} = {b}; {b} = {c}; {c} = {d}; {d} = next;")
+        extent = self.size(node.extent)
+        total = f"{combine}({combine}({a}, {b}), {combine}({c}, {d}))"
+        if across:
+            scope.lines += self.vector_loop("r", "0", extent, node.extent, body)
+            return f"ACROSS_LANES({combine}, {total})"
+        scope.lines += [f"for (int64_t r = 0; r < {extent}; r++) {{", *indented(body.lines), "}"]
+        return total
+
+    def unbound(self, body: Expr) -> Expr:
+        """A reduction's body, as it reads with the column in place of the reduction's index."""
+
+        def free(node: Expr) -> Expr | None:
+            if isinstance(node, Strided) and node.is_bound:
+                return Strided(node.offset, (*node.strides[:-1], node.inner), 0)
+            return None if node.is_bound else node
+
+        return rewrite(body, free)
+
+    def is_worth_stashing(self, node: Reduce) -> bool:
+        if self.target is None or self.target.strides[-1] != 1 or node.dtype != self.value.dtype:
+            return False
+        # A stash is read back only by passes over the whole row.
+        extents = {n.extent for n in walk(self.value.expr) if isinstance(n, Reduce)}
+        if extents != {self.value.shape[-1]} or not node.body.is_bound:
+            return False
+        if any(isinstance(n, Reduce) and self.last in n.axes for n in walk(self.value.expr)):
+            return False
+        body = self.unbound(node.body)
+        work = rewrite(body, lambda n: Const(n.dtype, 0) if self.last not in n.axes else None)
+        return cost(work) + len(loads(work)) >= 3 and body in walk(self.value.expr)
+
+    def stash_address(self, scope: _Scope) -> str:
+        assert self.target is not None
+        address = self.address(self.target.load, scope)
+        return address if scope.follows_column else f"{address} + r"

@@ -1,0 +1,57 @@
+"""The CPU as the embedded compiler sees it: the sizes that its kernels are built with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from omep.native.cpu import Cpu
+
+#: What ``omep tune`` may vary. The first value of each is the default.
+CHOICES: Mapping[str, tuple[str, ...]] = {
+    "gemm_block_kib": ("auto", "96", "256", "512"),
+    "gemm_block_depth": ("auto", "256", "768"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    cpu: Cpu
+    #: float32 elements in a vector.
+    lanes: int
+    #: A product's register tile.
+    tile_rows: int
+    tile_vectors: int
+    choices: Mapping[str, str]
+    precision: str = "fp32"
+
+    @classmethod
+    def for_cpu(cls, cpu: Cpu, choices: Mapping[str, str], precision: str = "fp32") -> Target:
+        """The choice ``geometry`` names sizes of another CPU, so that any host can test them."""
+        lanes, registers = cpu.vector_bytes // 4, cpu.vector_registers
+        if "geometry" in choices:
+            lanes, registers = map(int, choices["geometry"].split("x"))
+        rows, vectors = (8, 3) if registers >= 32 else (6, 2)
+        return cls(cpu, lanes, rows, vectors, choices, precision)
+
+    @property
+    def panel(self) -> int:
+        """The columns of a register tile."""
+        return self.lanes * self.tile_vectors
+
+    def _number(self, choice: str, default: int) -> int:
+        value = self.choices.get(choice, "auto")
+        return default if value == "auto" else int(value)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        # CPUs with 512-bit vectors have at least 1 MiB of L2 cache.
+        block_kib = self._number("gemm_block_kib", 384 if self.lanes == 16 else 192)
+        sizes = {
+            "LANES": self.lanes,
+            "TILE_ROWS": self.tile_rows,
+            "TILE_VECTORS": self.tile_vectors,
+            "BLOCK_BYTES": block_kib * 1024,
+            "BLOCK_DEPTH": self._number("gemm_block_depth", 512),
+        }
+        return *self.cpu.flags, *(f"-DOMEP_{name}={size}" for name, size in sizes.items())
