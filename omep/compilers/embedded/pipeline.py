@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.lowering import Graph, TensorTypeLowering
+from omep.compilers.embedded.lowering import GraphLowering
 from omep.compilers.embedded.passes import PASSES
 from omep.compilers.embedded.render.library import Source, render_library
 from omep.compilers.embedded.target import Target

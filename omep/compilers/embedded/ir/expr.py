@@ -6,6 +6,7 @@ index, so transposing, slicing or broadcasting an expression just rewrites their
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ class Buffer:
     weight: int | None = None
     #: Elements whose values the compiler knows, by offset.
     known: dict[int, Expr] = field(default_factory=dict)
+    #: Counts up as buffers are made.
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 class Expr(metaclass=Interned):

@@ -204,10 +204,10 @@ class Tensor:
     def memory_order(self) -> list[int]:
         """The axes from outermost to innermost, as the widest operand lies in memory."""
         axes = list(range(self.rank))
-        plain = [load.at for load in loads(self.expr) if load.shift is None]
-        widest = max(plain, key=lambda at: len(at.axes), default=None)
-        if widest is None:
+        plain = [load for load in loads(self.expr) if load.shift is None]
+        if not plain:
             return axes
+        widest = max(plain, key=_say_in_layout).at
         places = sorted(widest.axes)
         ordered = sorted(places, key=lambda axis: -abs(sym.hint(widest.strides[axis])))
         for place, axis in zip(places, ordered, strict=True):
@@ -216,6 +216,12 @@ class Tensor:
 
     def innermost_axis(self) -> int | None:
         return next((axis for axis in self.memory_order()[::-1] if self.shape[axis] != 1), None)
+
+
+def _say_in_layout(load: Load) -> tuple[int, bool, int]:
+    """Among equals, a fresh result wins: in its layout, the loop can be its kernel's epilogue."""
+    buffer = load.buffer
+    return len(load.at.axes), buffer.input is None and buffer.weight is None, buffer.serial
 
 
 def replaced(sizes: Sequence[Size], axis: int, size: Size) -> Shape:
