@@ -18,7 +18,7 @@ from omep.errors import (
 )
 from omep.graph.model import DType, Graph
 from omep.options import PROVIDER_NAME, Options, parse_options
-from omep.provider import abi, graph_reader, host_calls, threads
+from omep.provider import abi, graph_reader, host_calls, host_nodes, threads
 from omep.provider.creation import Creation
 from omep.provider.graph_reader import Offer
 from omep.provider.regions import Region
@@ -46,6 +46,8 @@ class _Claim:
     graph_key: Hashable
     #: What stands for the region in a model that is being compiled ahead.
     context: ContextNode | None = None
+    #: Whether constants arrive as inputs, so that ONNX Runtime must keep them.
+    reads_constants: bool = False
 
 
 class Provider:
@@ -73,16 +75,18 @@ class Provider:
     def claim(self, graph: int, support: int) -> None:
         self.discard_claims()
         with graph_reader.read_offer(self._shim, graph) as offer:
-            self._record(offer, self._choose(offer))
+            hosted = self._claim_host_nodes(offer)
+            self._record(offer, self._choose(_hiding(offer, hosted)))
             for claim in self._claims.values():
-                self._fuse(support, [offer.handles[p].address for p in claim.positions])
+                nodes = [offer.handles[position].address for position in claim.positions]
+                self._fuse(support, nodes, claim.reads_constants or self._compiles_ahead)
 
     def claim_to_fail(self, graph: int, support: int) -> None:
         """ONNX Runtime only logs an error here, so claim any node and fail when it is accepted."""
         self.discard_claims()
         with graph_reader.read_offer(self._shim, graph) as offer:
             if free := [handle.address for handle in offer.handles if not handle.owner]:
-                self._fuse(support, free[:1])
+                self._fuse(support, free[:1], keep_constants=True)
 
     def accept(self, graph: int, fused_node: int) -> tuple[Region, int | None]:
         """The fused node's region, and its EPContext node if the model is compiled ahead."""
@@ -103,10 +107,29 @@ class Provider:
         while self._claims:
             self._claims.popitem()[1].region.discard()
 
-    def _fuse(self, support: int, nodes: list[int]) -> None:
+    def _fuse(self, support: int, nodes: list[int], keep_constants: bool) -> None:
         addresses = abi.array_of(ctypes.c_void_p, nodes)
-        drop_weights = not self._compiles_ahead
-        abi.check(self._shim, self._shim.omep_claim(support, addresses, len(nodes), drop_weights))
+        status = self._shim.omep_claim(support, addresses, len(nodes), not keep_constants)
+        abi.check(self._shim, status)
+
+    def _claim_host_nodes(self, offer: Offer) -> set[int]:
+        graph, hosted = offer.graph, set()
+        for position, node in enumerate(graph.nodes if host_nodes.finders else ()):
+            call = None if offer.handles[position].owner else host_nodes.find(graph, node)
+            if call is None:
+                continue
+            if self._compiles_ahead:
+                raise CompiledModelError(f"{node.name!r} runs in Python, so it cannot be saved")
+            inputs, outputs = (
+                _ports(graph, [name for name in dict.fromkeys(names) if name])
+                for names in (node.inputs, node.outputs)
+            )
+            region = Region(self._shim, self._address, inputs, outputs)
+            report = RegionReport("torch", (NodeReport(node.name, node.op_type),), 0.0, True)
+            self._add_claim(offer, region, [position], report).reads_constants = True
+            region.run_in_python(host_calls.plain_handler(call))
+            hosted.add(position)
+        return hosted
 
     def _choose(self, offer: Offer) -> Mapping[int, str]:
         """Make the claims, and say why each other node is left."""
@@ -121,7 +144,9 @@ class Provider:
         except _ALWAYS_RAISED:
             raise
         except Exception as error:
-            self.discard_claims()
+            for node_ids, claim in list(self._claims.items()):
+                if not claim.reads_constants:
+                    self._claims.pop(node_ids).region.discard()
             if self._options.on_error == "raise":
                 raise
             reason = f"omep failed on this graph ({type(error).__name__}: {error})"
@@ -131,6 +156,8 @@ class Provider:
     def _reason_to_abstain(self, offer: Offer) -> str:
         if all(handle.owner for handle in offer.handles):
             return "another provider has it"
+        if host_nodes.only.get():
+            return "the session does not ask for the provider"
         if self._compiles_ahead and offer.compiled_ahead:
             raise CompiledModelError("the model is compiled already")
         if self._compiles_ahead and offer.scopes:
@@ -231,6 +258,13 @@ def _key(offer: Offer) -> Hashable:
 
 def _ports(graph: Graph, names: Sequence[str]) -> list[tuple[str, DType]]:
     return [(name, graph.types[name].dtype) for name in names]
+
+
+def _hiding(offer: Offer, positions: set[int]) -> Offer:
+    handles = list(offer.handles)
+    for position in positions:
+        handles[position] = replace(handles[position], owner=PROVIDER_NAME)
+    return replace(offer, handles=tuple(handles))
 
 
 def _without_taken_nodes(offer: Offer) -> Graph:
