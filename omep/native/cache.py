@@ -214,7 +214,7 @@ def _is_sound(data: Path) -> bool:
     try:
         checksums = json.loads((data / _SEAL).read_bytes())
         paths = [data, *(data / name for name in checksums)]
-        if any(folders.others_can_write(path.lstat()) for path in paths):
+        if not checksums or any(folders.others_can_write(path.lstat()) for path in paths):
             return False
         return all(file_digest(data / name) == value for name, value in checksums.items())
     except (OSError, ValueError, TypeError, AttributeError):

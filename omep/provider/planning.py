@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from omep.compilers.interface import Compiler
@@ -23,7 +25,7 @@ from omep.provider.plan_store import PlanStore, StoredPlan
 from omep.provider.recovery import recover
 from omep.report import NodeReport, RegionReport, Report, counted
 
-__all__ = ["Plan", "PlannedRegion", "plan_graph"]
+__all__ = ["Plan", "PlannedRegion", "plan_graph", "watching_plans"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Plan:
         return Report(regions, tuple(map(node, sorted(self.refusals))), self.notes)
 
 
+_watcher: ContextVar[Callable[[Plan], None] | None] = ContextVar("watcher", default=None)
+
+
 def plan_graph(
     graph: Graph,
     options: Options,
@@ -70,10 +75,11 @@ def plan_graph(
     ``compiler`` overrides the options' choice, as for another CPU, whose code is not to ``load``.
     ``depth`` is how deep the graph lies in bodies of other graphs.
     """
-    if reason := graph_over_limit(graph, depth):
-        return _all_on_ort(graph, reason)
     try:
-        plan = _plan(graph, options, compiler, load) if graph.nodes else Plan(graph)
+        if reason := graph_over_limit(graph, depth):
+            plan = _all_on_ort(graph, reason)
+        else:
+            plan = _plan(graph, options, compiler, load) if graph.nodes else Plan(graph)
     except (CompileError, CacheError) as error:
         if options.on_error == "raise":
             raise
@@ -82,7 +88,19 @@ def plan_graph(
         left = f"{counted(len(plan.refusals), 'node')} of {len(graph.nodes)}"
         message = f"omep could not compile everything, so ONNX Runtime runs {left}: {plan.failure}"
         warnings.warn(message, OmepWarning, stacklevel=2)
+    if watcher := _watcher.get():
+        watcher(plan)
     return plan
+
+
+@contextlib.contextmanager
+def watching_plans(watcher: Callable[[Plan], None]) -> Iterator[None]:
+    """Show each plan that is made in the block, while its graph's constants are still alive."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def _all_on_ort(graph: Graph, reason: str) -> Plan:

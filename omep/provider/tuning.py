@@ -20,7 +20,7 @@ from omep.native.cpu import host_cpu
 from omep.options import Options
 
 _FORMAT = 1
-_TUNED_OPTIONS = ("compiler", "placement", "compiler_path", "compiler_image", "compile_options")
+TUNED_OPTIONS = ("compiler", "placement", "compiler_path", "compiler_image", "compile_options")
 
 
 @dataclass
@@ -72,7 +72,7 @@ def _scope(options: Options) -> str:
 
 
 def store_winner(cache: Cache, graph_key: str, options: Options, *, ort_won: bool) -> None:
-    winner = {name: getattr(options, name) for name in _TUNED_OPTIONS}
+    winner = {name: getattr(options, name) for name in TUNED_OPTIONS}
     result = {
         "basis": _basis(options),
         "winner": winner | {"kernel_choices": dict(options.kernel_choices)},
@@ -88,7 +88,7 @@ def advise(cache: Cache, graph_key: str, options: Options) -> Advice:
         current.graphs.add(graph_key)
         return Advice(replace(options, kernel_choices=current.kernel_choices))
     defaults = Options()
-    if any(getattr(options, name) != getattr(defaults, name) for name in _TUNED_OPTIONS):
+    if any(getattr(options, name) != getattr(defaults, name) for name in TUNED_OPTIONS):
         return Advice(options)
     results = _results(cache, graph_key)
     if results is None:

@@ -1,0 +1,1 @@
+"""The ``omep`` command. Each subcommand is a module that ``main`` lists."""

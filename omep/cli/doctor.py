@@ -1,0 +1,165 @@
+"""Check the installation: compile a small model with each compiler that is present, and run it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import platform
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+
+from omep._version import __version__
+from omep.cli import arguments
+from omep.errors import CompilerNotFoundError, OmepError
+from omep.options import PROVIDER_NAME, parse_options
+from omep.progress import progress
+from omep.report import format_table
+
+HELP = "check the installation"
+EXAMPLE = """omep doctor
+omep doctor --compiler-path ~/onnx-mlir/build/Release/bin/onnx-mlir"""
+
+_OPTIONS = (
+    "compiler",
+    "compiler_path",
+    "compiler_image",
+    "compile_options",
+    "runtime",
+    "cache_dir",
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    #: "ok", "absent" for an optional part, or "failed".
+    status: str
+    detail: str
+
+
+class _AbsentError(Exception):
+    """An optional part is not installed."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_json(parser)
+    arguments.add_provider_options(parser, *_OPTIONS, "compile_timeout")
+
+
+def _platform(_: Mapping[str, str]) -> str:
+    from omep.native.cpu import describe_host, unsupported_platform
+
+    if reason := unsupported_platform():
+        raise OmepError(reason)
+    return f"omep {__version__}, Python {platform.python_version()}, {describe_host()}"
+
+
+def _cache(options: Mapping[str, str]) -> str:
+    from omep.native.cache import open_cache
+
+    cache = open_cache(parse_options(options).cache_dir)
+    return cache.note or str(cache.root)
+
+
+def _provider(options: Mapping[str, str]) -> str:
+    import onnxruntime
+
+    from omep.provider import plugin
+
+    plugin.register(parse_options(options).cache_dir)
+    return f"{PROVIDER_NAME} loads in ONNX Runtime {onnxruntime.__version__}"
+
+
+def _probe(options: Mapping[str, str]) -> str:
+    """Compiled in an empty cache, so that an old success cannot answer for the compiler."""
+    import numpy as np
+    import onnx.parser
+
+    from omep.comparison import relative_error
+    from omep.native.cache import open_cache
+    from omep.session import InferenceSession
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 17]>
+        probe (float[n, 3] x, float[3, 2] w) => (float[n, 2] y) { p = MatMul(x, w) y = Relu(p) }"""
+    )
+    x = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
+    w = np.array([[1, 2], [3, -4], [5, 6]], np.float32)
+    with tempfile.TemporaryDirectory(
+        dir=open_cache(parse_options(options).cache_dir).root
+    ) as empty:
+        strict = {"placement": "all", "on_error": "raise", "exclude_ops": "", "cache_dir": empty}
+        providers = [(PROVIDER_NAME, {**options, **strict})]
+        session = InferenceSession(model.SerializeToString(), providers=providers)
+    report = session.report()
+    if report.left_on_ort or not report.regions:
+        raise OmepError(f"the probe was not compiled: {report}")
+    if relative_error(session.run(None, {"x": x, "w": w})[0], np.maximum(x @ w, 0)) > 1e-6:
+        raise OmepError("the probe compiled, but its answer is wrong")
+    return f"compiled a probe in {report.compile_seconds:.1f} s, with the right answer"
+
+
+def _embedded(options: Mapping[str, str]) -> str:
+    result = _probe({**options, "compiler": "embedded", "runtime": "native"})
+    return f"ziglang {importlib.metadata.version('ziglang')}; {result}"
+
+
+def _onnx_mlir(options: Mapping[str, str]) -> str:
+    from omep.compilers.onnx_mlir.discovery import find_onnx_mlir
+    from omep.compilers.select import compiler_name
+
+    parsed = parse_options(options)
+    try:
+        installation = find_onnx_mlir(parsed)
+    except CompilerNotFoundError as error:
+        if compiler_name(parsed) == "onnx-mlir":
+            raise
+        raise _AbsentError(
+            "optional; not on PATH, and no compiler_path or compiler_image"
+        ) from error
+    result = _probe({**options, "compiler": "onnx-mlir"})
+    return f"{installation.version} at {installation.location}; {result}"
+
+
+def _optional_package(name: str, purpose: str) -> Callable[[Mapping[str, str]], str]:
+    def check(_: Mapping[str, str]) -> str:
+        if importlib.util.find_spec(name) is None:
+            raise _AbsentError(f"optional; for {purpose}")
+        return f"installed, for {purpose}"
+
+    return check
+
+
+_CHECKS: dict[str, Callable[[Mapping[str, str]], str]] = {
+    "platform": _platform,
+    "cache": _cache,
+    "provider": _provider,
+    "embedded compiler": _embedded,
+    "onnx-mlir": _onnx_mlir,
+    "om_pyrt": _optional_package("om_pyrt", "runtime=om_pyrt"),
+    "torch": _optional_package("torch", 'torch.compile(backend="omep")'),
+}
+
+
+def _check(name: str, options: Mapping[str, str]) -> Check:
+    try:
+        with progress(f"checking: {name}"):
+            return Check(name, "ok", _CHECKS[name](options))
+    except _AbsentError as absent:
+        return Check(name, "absent", str(absent))
+    except Exception as error:  # Whatever is broken is this command's result.
+        return Check(name, "failed", " ".join(str(error).split()) or type(error).__name__)
+
+
+def run(args: argparse.Namespace) -> int:
+    options = arguments.provider_options(args)
+    checks = [_check(name, options) for name in _CHECKS]
+    healthy = all(check.status != "failed" for check in checks)
+    if args.json:
+        arguments.print_json({"ok": healthy, "checks": [asdict(check) for check in checks]})
+    else:
+        rows = [(check.name, check.status, check.detail) for check in checks]
+        print(format_table(("check", "status", "detail"), rows))
+    return int(not healthy)

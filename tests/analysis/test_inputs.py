@@ -1,0 +1,80 @@
+import math
+
+import numpy as np
+import pytest
+
+from omep.analysis.inputs import InputRequest, choose_feeds
+from omep.analysis.timing import Speedup, Timing, race
+from omep.comparison import relative_error
+from omep.errors import InputError
+from tests import support
+from tests.support import node, tensor
+
+
+def feeds_for(inputs, nodes=None, constants=None, **request):
+    nodes = nodes or [node("Identity", [inputs[0].name], "y")]
+    session = support.ort_session(support.model(nodes, inputs, ["y"], constants))
+    return choose_feeds(session, InputRequest(**request))
+
+
+def test_a_language_models_inputs_agree_with_each_other():
+    feeds = feeds_for(
+        [
+            tensor("input_ids", ["batch_size", "sequence_length"], np.int64),
+            tensor("position_ids", ["batch_size", "sequence_length"], np.int64),
+            tensor("attention_mask", ["batch_size", "past_length + sequence_length"], np.int64),
+            tensor("past.key", ["batch_size", 2, "past_length", 8]),
+        ],
+        sizes={"sequence_length": 3},
+    )
+    assert feeds["position_ids"].tolist() == [[0, 1, 2]]
+    assert feeds["attention_mask"].tolist() == [[1] * 19]
+    assert feeds["past.key"].shape == (1, 2, 16, 8)
+
+
+def test_an_image_has_three_channels():
+    assert feeds_for([tensor("x", [None] * 4)])["x"].shape == (1, 3, 224, 224)
+
+
+def test_a_partial_file_sets_the_other_inputs_sizes(tmp_path):
+    np.savez(tmp_path / "some.npz", a=np.arange(5, dtype=">f4"))
+    feeds = feeds_for([tensor("a", ["n"]), tensor("b", ["n", 2])], file=tmp_path / "some.npz")
+    assert (feeds["a"].dtype, feeds["a"][4], feeds["b"].shape) == (np.float32, 4, (5, 2))
+
+
+def test_indices_into_a_small_table_are_made_to_fit(tmp_path):
+    arguments = [tensor("i", [9], np.int64)], [node("Gather", "t i", "y")], {"t": support.random(2)}
+    assert feeds_for(*arguments)["i"].max() < 2
+    np.savez(tmp_path / "wrong.npz", np.arange(9))
+    with pytest.raises(InputError, match=r"the inputs do not fit.*out of data bounds"):
+        feeds_for(*arguments, file=tmp_path / "wrong.npz")
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "error"),
+    [
+        ([1.0, -4.0], [2.0, -4.0], 0.25),
+        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 2.0], 0.5),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.nan], math.inf),
+        ([math.inf], [-math.inf], math.inf),
+        ([[1.0]], [1.0], math.inf),
+        ([1], [1.0], math.inf),
+        ([], [], 0),
+        (["a"], ["b"], math.inf),
+    ],
+)
+def test_relative_error(got, want, error):
+    assert relative_error([np.array(got)], [np.array(want)]) == error
+
+
+def test_a_speedup_pairs_the_rounds_so_that_drift_cancels():
+    assert Timing((1, 2, 4)).speedup_over(Timing((2, 4, 8))) == Speedup(2, 2, 2)
+
+
+def test_engines_take_turns_at_going_first():
+    calls = []
+    timings = race({name: lambda n=name: calls.append(n) for name in "ab"}, 1e-9, pause=False)
+    blocks = [name for name, last in zip(calls, [None, *calls], strict=False) if name != last]
+    assert "".join(blocks[2:]) == "abab"
+    assert [len(timing.rounds) for timing in timings.values()] == [3, 3]
