@@ -132,5 +132,5 @@ def test_workers_get_the_hook_where_no_pth_file_is_read(source, environment):
     (source / "sitecustomize.py").write_text("import os; os.environ['SEEN'] = str(os.getpid())")
     assert environment.run("program.py", "enable", PYTHONPATH=str(source)) == BOTH_ANSWERS
     child = "import os; print(os.environ['SEEN'] == str(os.getpid()))"
-    parent = f"import omep, subprocess, sys; omep.enable(); subprocess.run([sys.executable, '-c', {child!r}])"
-    assert environment.run("-c", parent, PYTHONPATH=str(source)) == "True"
+    parent = "import omep, subprocess, sys; omep.enable(); subprocess.run(sys.argv[1:])"
+    assert environment.run("-c", parent, "python", "-c", child, PYTHONPATH=str(source)) == "True"

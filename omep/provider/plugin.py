@@ -114,6 +114,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
+def registered() -> Plugin | None:
+    return _plugin
+
+
 def register(cache_dir: Path | None = None, trusted_model: str | bytes | None = None) -> Plugin:
     """Make the provider's name known to ONNX Runtime, or raise the reason why it cannot be."""
     import onnxruntime

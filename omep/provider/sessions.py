@@ -99,11 +99,13 @@ def _pair_up(providers: Any, provider_options: Any) -> Providers | None:
 
 
 def _choose_providers(session: Any, providers: Any, provider_options: Any) -> Providers | None:
-    """The providers of a session that uses ours; ``None`` for any other session."""
+    """The providers of a session that may use ours; ``None`` for any other session."""
     pairs = _pair_up(providers, provider_options)
     settings = session._sess_options
-    if pairs is None or (not pairs and settings is not None and settings.has_providers()):
+    if pairs is None:
         return None
+    if not pairs and settings is not None and settings.has_providers():
+        return [] if plugin.registered() else None
     ours = [pair for pair in pairs if pair[0] == PROVIDER_NAME]
     if getattr(session, "_omep_by_default", False):
         return (pairs if ours else None) if pairs else [(PROVIDER_NAME, {})]
@@ -137,30 +139,35 @@ def _create(session: Any, providers: Providers, create: Callable[[Providers], No
     creation = Creation(threads=max(settings.intra_op_num_threads, 0) if settings else 0)
     if settings and settings.optimized_model_filepath:
         creation.abstain = "the session saves an optimised model, which cannot hold compiled nodes"
-    # Unless it is listed, ONNX Runtime warns of every node that is left to it.
-    if CPU not in dict(providers) and not _is_set(settings, "session.disable_cpu_ep_fallback"):
-        providers = [*providers, (CPU, {})]
-    options = parse_options(next(given for name, given in providers if name == PROVIDER_NAME))
-    if loaded := _load_plugin(session, options, creation):
-        with creating(creation):
-            create([_as_text(name, given, options) for name, given in providers])
+    # With no list, the session's options name its providers.
+    listed = _make_ready(session, providers, creation) if providers else []
+    with creating(creation):
+        create(listed)
+    if PROVIDER_NAME in session.get_providers() and (loaded := plugin.registered()):
         weakref.finalize(session._sess, loaded.forget_closed_providers).atexit = False
         _return_freed_memory()
-    else:
-        create([pair for pair in providers if pair[0] != PROVIDER_NAME])
+    elif not providers:
+        return
     session._omep_creation = creation
     account.record(session._model_path, creation.ledger.report())
 
 
-def _load_plugin(session: Any, options: Options, creation: Creation) -> plugin.Plugin | None:
+def _make_ready(session: Any, providers: Providers, creation: Creation) -> Providers:
+    """Check the options and load the plugin. The result is the list to give ONNX Runtime."""
+    options = parse_options(next(given for name, given in providers if name == PROVIDER_NAME))
+    # Unless it is listed, ONNX Runtime warns of every node that is left to it.
+    cpu_allowed = not _is_set(session._sess_options, "session.disable_cpu_ep_fallback")
+    if cpu_allowed and CPU not in dict(providers):
+        providers = [*providers, (CPU, {})]
     model = session._model_path or session._model_bytes
     try:
-        return plugin.register(options.cache_dir, model if options.trust_compiled_model else None)
+        plugin.register(options.cache_dir, model if options.trust_compiled_model else None)
     except Exception as error:
         if options.on_error == "raise":
             raise
         creation.ledger.notes.append(warn_unavailable(error))
-        return None
+        return [pair for pair in providers if pair[0] != PROVIDER_NAME]
+    return [_as_text(name, given, options) for name, given in providers]
 
 
 def _as_text(name: str, given: Mapping[Any, Any], options: Options) -> tuple[str, dict[Any, Any]]:

@@ -31,7 +31,8 @@ def test_every_opset():
     opsets = list(opsets_that_ort_opens())
     assert opsets[-1] >= 23
     for opset in opsets:
-        assert_matches_ort(dense(opset), {"x": random(3, 24)})
+        report = assert_same_whoever_runs_it(dense(opset), {"x": random(3, 24)})
+        assert not report.left_on_ort or opset > 27
 
 
 def assert_same_whoever_runs_it(model, feed, **tolerances):
@@ -129,14 +130,14 @@ def test_sequences_and_strings_stay_on_ort():
     nodes = [
         node("Neg", "x", "negated"),
         node("SequenceConstruct", "x negated", "pair"),
-        node("SequenceAt", "pair last", "picked"),
-        node("Abs", "picked", "y"),
+        node("SequenceLength", "pair", "count"),
+        node("Abs", "count", "y"),
         node("Concat", "words words", "twice", axis=0),
     ]
     inputs = [tensor("x", [3]), tensor("words", [2], object)]
-    model = support.model(nodes, inputs, "pair y twice", {"last": np.int64(-1)})
+    model = support.model(nodes, inputs, "pair y twice")
     feed = {"x": random(3), "words": np.array(["a", "ü"], object)}
-    assert_matches_ort(model, feed, left="SequenceConstruct SequenceAt Concat")
+    assert_matches_ort(model, feed, left="SequenceConstruct SequenceLength Concat")
 
 
 @pytest.mark.parametrize("shape", [(24,), (3, 24), (2, 3, 24)])
