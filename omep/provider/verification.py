@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +34,21 @@ RANDOM_OPS = frozenset(
 _TOLERANCES = {"fp32": 1e-3, "float16": 1e-2, "bf16": 5e-2}
 #: Below this, an output is the rounding error of terms that cancel.
 _NOISE = 1e-6
+
+
+#: Takes a region, a copy of its inputs, and how it disagreed on them, if it did.
+Observer = Callable[[Graph, dict[str, Array], str | None], None]
+_observer: ContextVar[Observer | None] = ContextVar("omep_observer", default=None)
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Sessions made in the block tell the observer of each comparison, and never warn."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def disagreement(actual: Sequence[Array], expected: Sequence[Array], precision: str) -> str | None:
@@ -73,6 +92,19 @@ def _may_be_training(graph: Graph, mode: Sequence[str]) -> bool:
     return any(name and (name not in graph.constants or graph.constants[name]) for name in mode)
 
 
+def _with_own_constants(graph: Graph) -> Graph:
+    """ONNX Runtime frees the originals once the session exists."""
+
+    def copied(value: Any) -> Any:
+        return _with_own_constants(value) if isinstance(value, Graph) else value
+
+    nodes = tuple(
+        replace(node, attributes={key: copied(value) for key, value in node.attributes.items()})
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=nodes, constants={n: a.copy() for n, a in graph.constants.items()})
+
+
 def _reference_session(graph: Graph, threads: int) -> Any:
     from omep.graph.onnx_io import to_model
 
@@ -110,6 +142,10 @@ class Verifier:
         self._runs_left = runs
         self._disagreed = False
         self._lock = threading.Lock()
+        observer = _observer.get()
+        self._observe = (
+            functools.partial(observer, _with_own_constants(graph)) if observer else None
+        )
 
     def __call__(self, call: Call) -> Sequence[Array]:
         reference = self._reference
@@ -128,8 +164,13 @@ class Verifier:
             raise
         except Exception as error:
             words = f"it failed: {error}"
-        if words:
+        if self._observe:
+            self._observe(
+                {n: a.copy() for n, a in zip(self._inputs, call.inputs, strict=True)}, words
+            )
+        elif words:
             self._retreat(words)
+        if words:
             return expected
         self._count_a_pass()
         return actual

@@ -5,7 +5,7 @@ import pytest
 
 from omep.errors import OmepWarning
 from omep.graph.onnx_io import from_model
-from omep.provider.verification import disagreement, is_random
+from omep.provider.verification import disagreement, is_random, observing
 from tests import support
 from tests.provider.doubles import run, scripted_session
 from tests.support import node
@@ -75,3 +75,13 @@ def test_random_regions_are_known(operator, random):
     constants = {"ratio": np.float32(0.5), "on": np.bool_(True), "off": np.bool_(False)}
     model = support.model([operator], {"x": [4]}, {"y": [4]}, constants)
     assert is_random(from_model(model)) == random
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_observer_hears_of_each_comparison_in_place_of_a_warning(monkeypatch):
+    heard = []
+    with observing(lambda *facts: heard.append(facts)):
+        session = scripted_session(monkeypatch, run=WRONG_FOR_SEVEN, verify=5)
+    assert [run(session, 7), run(session, 1)] == [[8.5], [2.5]]
+    facts = [(g.constants["w"], inputs["x"][0], bool(words)) for g, inputs, words in heard]
+    assert facts == [(1.5, 7, True), (1.5, 1, False)]
