@@ -1,0 +1,59 @@
+"""Windows that slide over images, as ``kernels/window.h`` takes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from omep.compilers.embedded.ir.tensor import Shape, Tensor
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Along one axis, tap t of output o reads position ``o * stride + t * dilation - pad``."""
+
+    outputs: Size
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: Size = 0
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def reach(self) -> Size:
+        """The positions that all windows cover, padding included."""
+        return sym.maximum((self.outputs - 1) * self.stride + self.span, 0)
+
+
+@dataclass(frozen=True)
+class Windows:
+    #: A view of shape (images, height, width, channels), contiguous along the channels.
+    images: Tensor
+    y: Slide
+    x: Slide
+
+    @property
+    def taps(self) -> int:
+        return self.y.taps * self.x.taps
+
+    @property
+    def positions(self) -> Shape:
+        return self.images.shape[0], self.y.outputs, self.x.outputs
+
+    @property
+    def pixels(self) -> Size:
+        return sym.product(self.positions)
+
+    def field(self) -> dict[str, Any]:
+        """An ``omep_windows``."""
+        shape, strides = self.images.shape, self.images.strides
+        axes = {
+            name: {"size": shape[axis], "step": strides[axis], **vars(slide)}
+            for axis, name, slide in ((1, "y", self.y), (2, "x", self.x))
+        }
+        return {"data": self.images, "images": shape[0], "image_step": strides[0], **axes}

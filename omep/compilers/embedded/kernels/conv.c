@@ -1,0 +1,173 @@
+#include "conv.h"
+
+#include "taps.h"
+
+#define BLOCK_PIXELS 256
+#define UNITS_PER_THREAD 6
+/* The epilogue runs once this many results are waiting: few calls, on data in the L1 cache. */
+#define EPILOGUE_FLOATS 1024
+
+static float padding[MOST_CHUNK];
+
+typedef struct {
+  const omep_conv_args *conv;
+  int64_t pixels, block_pixels, block_columns, pixel_blocks, column_blocks;
+  omep_range inner_y, inner_x;
+  int64_t offsets[MOST_TAPS];
+} conv_plan;
+
+typedef struct {
+  int64_t image, y, x;
+} place;
+
+INLINE void move_on(place *at, const omep_windows *in, int64_t pixels) {
+  if ((at->x += pixels) < in->x.outputs) return;
+  at->x = 0;
+  if (++at->y == in->y.outputs) at->y = 0, at->image++;
+}
+
+/* How many pixels from here on lie in one row and touch no padding. */
+INLINE int64_t inner_run(const conv_plan *plan, place at) {
+  const bool is_inner =
+      at.y >= plan->inner_y.first && at.y < plan->inner_y.end && at.x >= plan->inner_x.first;
+  return is_inner ? plan->inner_x.end - at.x : 0;
+}
+
+INLINE const float *window_corner(const omep_windows *in, const float *data, place at) {
+  return data + at.image * in->image_step + window_start(&in->y, at.y) * in->y.step +
+         window_start(&in->x, at.x) * in->x.step;
+}
+
+/* Gives each tap of each pixel a pointer of its own, to the image or to zeros. */
+static void point_at_taps(const conv_plan *plan, const float **table, const float *data, place *at,
+                          int64_t height) {
+  const omep_windows *in = &plan->conv->in;
+  const omep_axis down = in->y, across = in->x;
+  for (int64_t p = 0; p < height; p++, move_on(at, in, 1)) {
+    const float *corner = window_corner(in, data, *at);
+    int64_t tap = 0, y = window_start(&down, at->y);
+    ROLLED for (int64_t i = 0; i < down.taps; i++, y += down.dilation) {
+      const uint64_t width = is_inside(&down, y) ? across.size : 0;
+      uint64_t x = window_start(&across, at->x);
+      ROLLED for (int64_t j = 0; j < across.taps; j++, tap++, x += across.dilation) {
+        table[tap * MOST_PIXELS + p] = x < width ? corner : padding - plan->offsets[tap];
+      }
+    }
+  }
+}
+
+/* One chunk of channels for a block of the output. `column` counts through all groups. */
+static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *data, int64_t first,
+                           int64_t end, int64_t column, bool is_last) {
+  const omep_conv_args *c = plan->conv;
+  const omep_windows *in = &c->in;
+  const int64_t tallest = strip_pixels(job->vectors);
+  const int64_t batch = ceil_div(EPILOGUE_FLOATS, job->columns * tallest) * tallest;
+  const int64_t row = first / in->x.outputs, pixel_step = in->x.stride * in->x.step;
+  place at = {row / in->y.outputs, row % in->y.outputs, first % in->x.outputs};
+  const float *table[MOST_TAPS * MOST_PIXELS];
+  job->pixels = table;
+
+  for (int64_t pixel = first, finished = first; pixel < end;) {
+    const int64_t height = next_strip(end - pixel, tallest), run = inner_run(plan, at);
+    job->strips = 1;
+    if (run >= height) {
+      const int64_t most = min_size(min_size(run, batch), end - pixel - 3 * tallest);
+      if (most >= 2 * tallest) job->strips = most / tallest;
+      const float *corner = window_corner(in, data, at);
+      UNROLL for (int p = 0; p < MOST_PIXELS; p++) table[p] = corner + p * pixel_step;
+      job->tap_pixels = 0, job->strip_step = height * pixel_step;
+      move_on(&at, in, job->strips * height);
+    } else {
+      point_at_taps(plan, table, data, &at, height);
+      job->tap_pixels = MOST_PIXELS;
+    }
+    job->out = c->out + pixel * c->out_pixel + column;
+    omep_multiply_taps(job, height);
+    pixel += job->strips * height;
+    if (is_last && (pixel - finished >= batch || pixel == end)) {
+      omep_finish(&c->epilogue, c->out + finished * c->out_pixel + column, c->out_pixel, finished,
+                  pixel - finished, column, job->columns);
+      finished = pixel;
+    }
+  }
+}
+
+static void convolve_block(const void *context, int64_t unit) {
+  const conv_plan *plan = context;
+  const omep_conv_args *c = plan->conv;
+  const omep_layout *layout = &c->layout;
+  const int64_t column = unit % plan->column_blocks * plan->block_columns;
+  const int64_t group = unit / plan->column_blocks % layout->groups;
+  const int64_t first = unit / plan->column_blocks / layout->groups * plan->block_pixels;
+  const int64_t end = min_size(first + plan->block_pixels, plan->pixels);
+  const int64_t columns = min_size(plan->block_columns, layout->columns - column);
+  const int64_t out_column = group * layout->columns + column;
+  /* An epilogue takes whole vectors from the start of a row. */
+  const bool can_finish = layout->groups == 1 || layout->columns % LANES == 0;
+
+  /* The next unit is to the right, or starts the next pixels. After the last, the memory that
+   * follows most likely holds the next layer's weights. */
+  int64_t next_unit = panel_offset(layout, group, 0, column + columns);
+  if (column + columns == layout->columns) {
+    const bool wraps = group + 1 == layout->groups && end < plan->pixels;
+    next_unit = wraps ? 0 : panel_offset(layout, group + 1, 0, 0);
+  }
+  for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
+    const bool is_last = channel + layout->chunk >= layout->channels;
+    const int64_t bias = group * round_up(layout->columns, LANES) + column;
+    omep_taps job = {
+        .offsets = plan->offsets, .taps = layout->taps, .channels = chunk_channels(layout, channel),
+        .filters = c->filters + panel_offset(layout, group, channel, column),
+        .vectors = layout->vectors, .columns = columns,
+        .bias = c->bias && channel == 0 ? c->bias + bias : 0, .accumulate = channel > 0,
+        .out_pixel = c->out_pixel,
+    };
+    const int64_t next =
+        is_last ? next_unit : panel_offset(layout, group, channel + layout->chunk, column);
+    fetch_meanwhile(&job, c->filters + next, layout->taps * layout->chunk * plan->block_columns,
+                    end - first);
+    convolve_chunk(plan, &job, c->in.data + group * layout->channels + channel, first, end,
+                   out_column, is_last && can_finish);
+  }
+}
+
+/* Blocks whose filters fit the L2 cache, or smaller ones to occupy all threads. */
+static void choose_blocks(conv_plan *plan, int64_t threads) {
+  const omep_layout *layout = &plan->conv->layout;
+  const int64_t width = layout->vectors * LANES, tallest = strip_pixels(layout->vectors);
+  const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, layout->groups) : 1;
+  const int64_t fitting = OMEP_BLOCK_BYTES / sizeof(float) / (layout->taps * layout->chunk);
+
+  plan->block_pixels = even_part(plan->pixels, BLOCK_PIXELS, tallest);
+  plan->pixel_blocks = ceil_div(plan->pixels, plan->block_pixels);
+  const int64_t share = max_size(layout->columns / ceil_div(wanted, plan->pixel_blocks), 2 * width);
+  plan->block_columns = even_part(layout->columns, min_size(min_size(fitting, share), 512), width);
+  plan->column_blocks = ceil_div(layout->columns, plan->block_columns);
+  if (plan->pixel_blocks * plan->column_blocks < wanted) {
+    const int64_t most = plan->pixels / ceil_div(wanted, plan->column_blocks);
+    plan->block_pixels = even_part(plan->pixels, max_size(most, 8 * tallest), tallest);
+    plan->pixel_blocks = ceil_div(plan->pixels, plan->block_pixels);
+  }
+}
+
+int omep_conv(omep_runtime *rt, const omep_conv_args *c) {
+  const omep_windows *in = &c->in;
+  const omep_layout *layout = &c->layout;
+  conv_plan plan;
+  plan.conv = c, plan.pixels = output_pixels(in);
+  if (plan.pixels == 0) return OMEP_OK;
+  plan.inner_y = inner_outputs(&in->y), plan.inner_x = inner_outputs(&in->x);
+  ROLLED for (int64_t i = 0, tap = 0; i < in->y.taps; i++) {
+    ROLLED for (int64_t j = 0; j < in->x.taps; j++) {
+      plan.offsets[tap++] = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
+    }
+  }
+  /* Few pixels still have to wait for all the filters. */
+  const double cycles = (double)max_size(plan.pixels, MOST_PIXELS) * layout->groups *
+                        ceil_div(layout->columns, LANES) * (layout->taps * layout->channels + 8) / 2;
+  choose_blocks(&plan, omep_useful_threads(rt, cycles));
+  const int64_t units = plan.pixel_blocks * layout->groups * plan.column_blocks;
+  omep_parallel(rt, convolve_block, &plan, units, (int64_t)(cycles / units) + 1);
+  return OMEP_OK;
+}

@@ -1,0 +1,26 @@
+/* Direct convolution of channels-last images. */
+#ifndef OMEP_CONV_H
+#define OMEP_CONV_H
+
+#include "filters.h"
+#include "window.h"
+
+/* These bound the tables on the stack. ops/convolution.py keeps within them. */
+#define MOST_TAPS 256
+#define MOST_CHUNK 1024
+
+typedef struct {
+  omep_windows in;
+  omep_layout layout;
+  const float *filters;
+  /* Null, or each group's padded to whole vectors. */
+  const float *bias;
+  /* A matrix with a row for each pixel. */
+  float *out;
+  int64_t out_pixel;
+  omep_loop epilogue;
+} omep_conv_args;
+
+int omep_conv(omep_runtime *rt, const omep_conv_args *args);
+
+#endif

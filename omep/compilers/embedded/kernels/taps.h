@@ -1,0 +1,59 @@
+/* The heart of a convolution: a few pixels times panels of filters, summed over taps and channels
+ * in registers. Each pixel has its own pointer, so no patch is ever copied. */
+#ifndef OMEP_TAPS_H
+#define OMEP_TAPS_H
+
+#include "common.h"
+
+#define MOST_PIXELS 8
+#define MOST_VECTORS 3
+#define CHANNELS_PER_ROUND 4
+
+typedef struct {
+  /* Channel k of a tap of a pixel is pixels[tap * tap_pixels + pixel][offsets[tap] + k]. */
+  const float *const *pixels;
+  const int64_t *offsets;
+  int64_t tap_pixels, taps, channels;
+  /* The same is done for this many strips of pixels, which lie this many elements apart. */
+  int64_t strips, strip_step;
+  /* [panel][tap][channel][vectors * LANES], where only the last panel may be narrower. */
+  const float *filters;
+  int64_t vectors, columns;
+  /* The sums start from the output if `accumulate` is set, else from the bias unless it is null.
+   * The bias is padded to whole vectors. */
+  const float *bias;
+  bool accumulate;
+  float *out;
+  int64_t out_pixel;
+  /* Memory to fetch meanwhile, and the bytes from one fetch to the next. It is never read. */
+  const char *ahead;
+  int64_t ahead_step;
+} omep_taps;
+
+/* The tallest strip whose sums fit the registers. */
+INLINE int64_t strip_pixels(int64_t vectors) {
+  return min_size(OMEP_TILE_ROWS * OMEP_TILE_VECTORS / vectors, MOST_PIXELS);
+}
+
+/* The height of the next strip, such that none is left too short to hide latency. */
+INLINE int64_t next_strip(int64_t left, int64_t tallest) {
+  return left >= 4 * tallest ? tallest : ceil_div(left, ceil_div(left, tallest));
+}
+
+/* Enough to fetch one block of filters while two strips use another. */
+INLINE int fetches_per_round(int vectors) { return (vectors * LANES + 7) / 8; }
+
+/* Spreads the fetching of some floats over the work on this many pixels. */
+INLINE void fetch_meanwhile(omep_taps *job, const float *from, int64_t floats, int64_t pixels) {
+  const int64_t strips = ceil_div(pixels, strip_pixels(job->vectors));
+  const int64_t rounds = strips * job->taps * (job->channels / CHANNELS_PER_ROUND);
+  const int64_t fetches = rounds * max_size(job->columns / (job->vectors * LANES), 1) *
+                          fetches_per_round(job->vectors);
+  job->ahead = (const char *)from;
+  job->ahead_step = min_size(ceil_div(floats * sizeof(float), max_size(fetches, 1)), 64);
+}
+
+/* `height` is the pixels in a strip. It moves `ahead` on. */
+void omep_multiply_taps(omep_taps *job, int64_t height);
+
+#endif
