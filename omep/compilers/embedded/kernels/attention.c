@@ -5,12 +5,9 @@
 #include "strip.h"
 #include "transpose.h"
 
-#ifndef BLOCK_QUERIES
+/* A block of scores stays in the L1 cache. */
 #define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 4 * PANEL)
-#endif
-#ifndef BLOCK_KEYS
-#define BLOCK_KEYS 128
-#endif
+#define BLOCK_KEYS 72
 /* Fewer queries would leave most lanes idle, so each is worked on alone, with keys in the lanes. */
 #define FEW_QUERIES (LANES / 4)
 #define KEYS_FOR_ONE_QUERY 512
@@ -97,7 +94,7 @@ static void attend_many(const void *context, int64_t unit) {
   FOR_WHOLE_VECTORS(i, 0, t->head_size * width, store_f32(q + i, n, load_f32(q + i, n) * t->scale);)
   for (int64_t v = 0; v < vectors; v++) peak[v] = LOWEST_FLOAT, total[v] = 0.f;
 
-  const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, 1);
+  const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, TILE_ROWS);
   for (int64_t key = 0; key < t->keys; key += block_keys) {
     const int64_t keys = min_size(block_keys, t->keys - key);
     multiply_all((omep_strip){.a = block.k + key * t->k_row, .a_row = t->k_row, .a_step = 1,

@@ -1,8 +1,6 @@
 #include "gemm.h"
 
-#ifndef BLOCK_ROWS
 #define BLOCK_ROWS 256
-#endif
 #define UNITS_PER_THREAD 6
 /* Below this many rows the weights' way from memory is the cost, and it is best kept short. */
 #define FEW_ROWS (4 * TILE_ROWS)
@@ -57,6 +55,8 @@ void omep_gemm_strips(omep_strip strip, const omep_gemm_block *block, int64_t ah
   strip.ahead_step = min_size(ceil_div(ahead_bytes, strips * prefetches), 64);
   for (int64_t row = 0, rows; row < block->rows; row += rows) {
     rows = strip_rows(block->rows - row);
+    /* A block of A that is small beside the block of B is still in the cache. */
+    strip.a_below = block->rows > BLOCK_ROWS / 2 ? rows * strip.a_row : 0;
     omep_strip_packed(&strip, rows, block->columns);
     if (epilogue) {
       omep_finish(epilogue, strip.c, strip.c_row, block->row + row, rows, block->column,

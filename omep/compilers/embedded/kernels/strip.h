@@ -28,6 +28,8 @@ typedef struct {
    * moves on by `ahead_step` bytes a prefetch. It is never read. */
   const char *ahead;
   int64_t ahead_step, ahead_panel;
+  /* How far on the next strip of A lies, if it is worth fetching too. */
+  int64_t a_below;
 } omep_strip;
 
 /* For a_step 1 and b_step PANEL. `rows` is from 1 to TILE_ROWS. */

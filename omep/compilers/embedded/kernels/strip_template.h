@@ -11,7 +11,11 @@ INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, cons
   UNROLL for (int v = 0; v < vectors; v++) row_of_b[v] = load_f32(b + v * LANES, LANES);
   UNROLL for (int row = 0; row < rows; row++) {
     const vf32 scale = a[row][k];
-    UNROLL for (int v = 0; v < vectors; v++) sums[row][v] += scale * row_of_b[v];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      vf32 sum = sums[row][v] + scale * row_of_b[v];
+      PIN(sum);
+      sums[row][v] = sum;
+    }
   }
 }
 
@@ -21,11 +25,17 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
   const int64_t b_step = STRIP_IS_PACKED ? PANEL : strip->b_step;
   const int64_t ahead_step = strip->ahead_step;
   const float *a[TILE_ROWS];
-  UNROLL for (int row = 0; row < rows; row++) a[row] = strip->a + row * strip->a_row;
+  UNROLL for (int row = 0; row < rows; row++) {
+    a[row] = strip->a + row * strip->a_row;
+    KEEP_IN_REGISTER(a[row]);
+  }
 
   ROLLED for (int64_t panel = 0; panel < panels; panel++) {
     const float *b = strip->b + panel * strip->b_panel;
     const char *ahead = strip->ahead + panel * strip->ahead_panel;
+    /* Each of the first panels fetches one row of the strip below. */
+    const float *below = strip->a + strip->a_below + min_size(panel, rows - 1) * strip->a_row;
+    KEEP_IN_REGISTER(below);
     tile_sums sums;
     UNROLL for (int row = 0; row < rows; row++) {
       UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = 0.f;
@@ -38,14 +48,19 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
           __builtin_prefetch(strip->c + panel * PANEL + row * strip->c_row + column);
         }
       }
-      ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
-        UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k++, b += PANEL) {
-          if (step % STEPS_PER_PREFETCH == 0) {
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += ahead_step;
-          }
-          multiply_step(sums, a, k, b, rows, vectors);
+    }
+    ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
+      if (STRIP_IS_PACKED) __builtin_prefetch(below + k, 0, 2);
+      UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k += a_step, b += b_step) {
+        if (STRIP_IS_PACKED && step % STEPS_PER_PREFETCH == 0) {
+          __builtin_prefetch(ahead, 0, 2);
+          ahead += ahead_step;
         }
+        if (!STRIP_IS_PACKED) {
+          KEEP_IN_REGISTER(k);
+          KEEP_IN_REGISTER(b);
+        }
+        multiply_step(sums, a, k, b, rows, vectors);
       }
     }
     ROLLED for (; left > 0; left--, k += a_step, b += b_step) {

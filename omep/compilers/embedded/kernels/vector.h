@@ -24,6 +24,18 @@ INLINE vbool lane_numbers(void) {
 
 INLINE vmask first_lanes(int n) { return CONVERT(lane_numbers() < n, vmask); }
 
+/* The compiler may not move arithmetic on the vector, or loads, past this point. Left to itself
+ * it interleaves the steps of an unrolled product until the sums no longer fit the registers. */
+#if defined(__AVX512F__) || (defined(__AVX__) && LANES <= 8) || (defined(__SSE2__) && LANES == 4)
+#define PIN(vector) __asm__ volatile("" : "+v"(vector) : : "memory")
+#elif defined(__aarch64__) && LANES == 4
+#define PIN(vector) __asm__ volatile("" : "+w"(vector) : : "memory")
+#else
+#define PIN(vector) (void)(vector)
+#endif
+/* Or the compiler derives each row's address from the one before, in the innermost loop. */
+#define KEEP_IN_REGISTER(value) __asm__("" : "+r"(value))
+
 #define TRUTH(comparison) CONVERT(comparison, vbool)
 #define SELECT(condition, a, b) (CONVERT(condition, vmask) ? (a) : (b))
 
