@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+#: A model whose runs on ORT differ by more than this is random.
+NOISE = 1e-4
+_QUANTISERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+
+
+def default_tolerance(op_types: Iterable[str], precision: str) -> float:
+    """For ``relative_error``. In a quantised model, one rounding that falls the other way changes
+    all that follows: on MiniLM, ORT differs by 0.06 from itself with its optimisations off."""
+    if not _QUANTISERS.isdisjoint(op_types):
+        return 0.2
+    return 5e-2 if precision == "bf16" else 1e-3
 
 
 def relative_error(got: Any, want: Any) -> float:

@@ -63,7 +63,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
-    meaning = "the largest error, over the largest value (default 1e-3; 5e-2 with bf16)"
+    meaning = "the largest error, over the largest value (default 1e-3; bf16 0.05; int8 0.2)"
     parser.add_argument("--tolerance", type=positive_number, metavar="E", help=meaning)
 
 
@@ -85,11 +85,6 @@ def provider_options(args: argparse.Namespace) -> dict[str, str]:
     given = {name: value for name, value in flags.items() if value is not None}
     parse_options(given)
     return given
-
-
-def tolerance(args: argparse.Namespace) -> float:
-    reduced = parse_options(provider_options(args)).precision == "bf16"
-    return float(args.tolerance or (5e-2 if reduced else 1e-3))
 
 
 def chosen_model(args: argparse.Namespace) -> Model:

@@ -8,8 +8,9 @@ from dataclasses import asdict
 
 from omep.analysis.timing import format_time, race
 from omep.cli import arguments
+from omep.options import parse_options
 from omep.progress import progress
-from omep.report import counted, format_table, printable
+from omep.report import counted, format_table, op_types_in, printable
 
 HELP = "time a model on ONNX Runtime and on omep"
 EXAMPLE = "omep bench hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8"
@@ -27,11 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from omep.analysis.inputs import describe
-    from omep.comparison import relative_error
+    from omep.comparison import NOISE, default_tolerance, relative_error
     from omep.native.cpu import describe_host
 
-    options, tolerance = arguments.provider_options(args), arguments.tolerance(args)
-    model = arguments.chosen_model(args)
+    options, model = arguments.provider_options(args), arguments.chosen_model(args)
     with progress("opening the model") as say:
         started = time.perf_counter()
         reference = model.on_ort()
@@ -41,12 +41,14 @@ def run(args: argparse.Namespace) -> int:
         session = model.on_omep(options)
         starts = {"ort": ort_start, "omep": time.perf_counter() - started}
         say("timing")
+        report, precision = session.report(), parse_options(options).precision
+        tolerance = args.tolerance or default_tolerance(op_types_in(report), precision)
         wanted = reference.run(None, feeds)
-        is_random = relative_error(reference.run(None, feeds), wanted) > tolerance
+        is_random = relative_error(reference.run(None, feeds), wanted) > NOISE
         error = relative_error(session.run(None, feeds), wanted)
         runs = {"ort": lambda: reference.run(None, feeds), "omep": lambda: session.run(None, feeds)}
         timings = race(runs, args.seconds, pause=args.threads != 1)
-    speedup, report = timings["omep"].speedup_over(timings["ort"]), session.report()
+    speedup = timings["omep"].speedup_over(timings["ort"])
     differs = error > tolerance and not is_random
     if args.json:
         arguments.print_json(

@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
     options, model = parse_options(arguments.provider_options(args)), arguments.chosen_model(args)
     with progress("opening the model") as say:
         reference = model.on_ort()
-        feeds, tolerance = arguments.chosen_feeds(args, reference), arguments.tolerance(args)
-        tournament = Tournament(model, reference, feeds, args.seconds, tolerance, say)
+        feeds = arguments.chosen_feeds(args, reference)
+        tournament = Tournament(model, reference, feeds, args.seconds, args.tolerance, say)
         winner = tournament.run(options)
     results = sorted(tournament.results.values(), key=lambda result: result.candidate != ORT)
     if args.json:

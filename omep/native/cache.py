@@ -94,7 +94,10 @@ class Cache:
         """What ``write_record`` last stored, or ``None`` if that is gone or damaged."""
         for root in self._roots():
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                record = json.loads((root / kind / key / _RECORD).read_bytes())
+                path = root / kind / key / _RECORD
+                if folders.others_can_write(path.lstat()):
+                    continue
+                record = json.loads(path.read_bytes())
                 if record["checksum"] == digest(json.dumps(record["value"])):
                     with contextlib.suppress(OSError):
                         os.utime(root / kind / key)
@@ -107,6 +110,7 @@ class Cache:
         text = json.dumps({"checksum": digest(json.dumps(value)), "value": value})
         with self._disk_errors(), _lock(slot / "use.lock", shared=True), _lock(slot / "build.lock"):
             (slot / "partial").write_text(text)
+            (slot / "partial").chmod(0o600)
             (slot / "partial").replace(slot / _RECORD)
         self._trim_now_and_then()
 
@@ -250,6 +254,10 @@ def open_cache(folder: Path | None) -> Cache:
             problem = folders.why_not_loadable(root)
             if problem is None and (problem := folders.why_not_writable(root)):
                 read_only_root = read_only_root or root
+            if problem is None:
+                # Some network file systems have no locks.
+                with _lock(root / "probe.lock", shared=True):
+                    pass
         except OSError as error:
             problem = error.strerror
         if problem is not None:

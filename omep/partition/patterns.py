@@ -92,7 +92,7 @@ def quantised_groups(links: Links) -> list[Group]:
             for member in (operator, *_quantisers(links, operator)):
                 sets.join(member, source)
                 members.update((member, source))
-    return [Group("quantised", nodes) for nodes in sets.sets(sorted(members))]
+    return [Group("a quantised operator", nodes) for nodes in sets.sets(sorted(members))]
 
 
 def _quantisers(links: Links, operator: int) -> Iterator[int]:

@@ -76,9 +76,9 @@ def _leave_whole_patterns(
             cause = next((index for index in group.nodes if index in left), None)
             if cause is None:
                 continue
-            stays = f"the {links.op_type(cause)} in its {group.name} pattern"
+            reason = f"ORT fuses it ({group.name}), and keeps that pattern's {links.op_type(cause)}"
             for index in group.nodes:
-                left.setdefault(index, f"ORT fuses it with {stays}, which stays on ORT")
+                left.setdefault(index, reason)
         if weigh:
             left.update(patterns.blocked_layout_followers(links, left))
         if len(left) == count:

@@ -17,6 +17,17 @@ from omep.native.cache import Cache
 from omep.native.cpu import host_cpu
 from omep.options import Options
 
+ENTRY_LOST = "its entry was removed or damaged"
+_IDENTITY = "the compiler's version or flags"
+#: A change in one of these explains a change in the compiler's identity.
+_PARTS_OF_IDENTITY = (
+    "the CPU",
+    "omep's version",
+    "the option precision",
+    "the option compile_options",
+    "the tuned kernel choices",
+)
+
 
 @dataclass(frozen=True)
 class StoredPlan:
@@ -43,15 +54,18 @@ class PlanStore:
         self._graph = graph
         self._options = options
         constants = "weights or constants" if compiler.embeds_weights else "small constants"
-        #: All that a plan depends on. An earlier fact explains a change in a later one.
+        causes = (
+            host_cpu().identity,
+            _planner_identity(),
+            options.precision,
+            options.compile_options,
+            repr(options.kernel_choices),
+        )
+        #: All that a plan depends on.
         self._facts = {
-            "the CPU": host_cpu().identity,
-            "omep's version": _planner_identity(),
             "the compiler": compiler.name,
-            "the option precision": options.precision,
-            "the option compile_options": options.compile_options,
-            "the tuned kernel choices": repr(options.kernel_choices),
-            "the compiler's version or flags": compiler.identity(),
+            **dict(zip(_PARTS_OF_IDENTITY, causes, strict=True)),
+            _IDENTITY: compiler.identity(),
             "the option placement": options.placement,
             "the option exclude_ops": ",".join(sorted(options.exclude_ops)),
             "the model's attributes or opset": graph.attributes,
@@ -105,8 +119,10 @@ class PlanStore:
         if last is None:
             return "this graph has not been compiled here before"
         changed = [name for name, value in self._facts.items() if last.get(name) != value]
+        if "the compiler" in changed:
+            return "the compiler changed"
+        if any(name in _PARTS_OF_IDENTITY for name in changed):
+            changed = [name for name in changed if name != _IDENTITY]
         if not changed:
-            return "its entry was removed or damaged"
-        ours = [name for name in changed if not name.startswith("the model's")]
-        causes = [*ours[:1], *(name for name in changed if name not in ours)]
-        return f"{' and '.join(causes[:1] if 'the compiler' in ours else causes)} changed"
+            return ENTRY_LOST
+        return f"{' and '.join(filter(None, [', '.join(changed[:-1]), changed[-1]]))} changed"

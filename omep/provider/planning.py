@@ -21,7 +21,7 @@ from omep.partition.placement import partition
 from omep.progress import progress
 from omep.provider import tuning
 from omep.provider.building import Builder, Failure, Job, PlannedRegion, compiler_faults
-from omep.provider.plan_store import PlanStore, StoredPlan
+from omep.provider.plan_store import ENTRY_LOST, PlanStore, StoredPlan
 from omep.provider.recovery import recover
 from omep.report import NodeReport, RegionReport, Report, counted
 
@@ -151,8 +151,7 @@ class _Planner:
         regions = [r for r in self._builder.build(jobs) if isinstance(r, PlannedRegion)]
         if len(regions) < len(jobs):
             return None
-        missed = "its entry was removed or damaged"
-        return Plan(self._graph, regions, dict(stored.refusals), (), missed, stored.failure)
+        return Plan(self._graph, regions, dict(stored.refusals), (), ENTRY_LOST, stored.failure)
 
     def compile(self) -> Plan:
         graph, builder = self._graph, self._builder
