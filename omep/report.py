@@ -85,6 +85,16 @@ class Report:
         return format_table(("left on ONNX Runtime", "reason"), rows)
 
 
+def merge_reports(reports: Iterable[Report]) -> Report:
+    """One report for several graphs."""
+    parts = list(reports)
+    return Report(
+        tuple(region for part in parts for region in part.regions),
+        tuple(node for part in parts for node in part.left_on_ort),
+        tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+
+
 def op_types_in(report: Report) -> set[str]:
     groups = (report.left_on_ort, *(region.nodes for region in report.regions))
     return {node.op_type for nodes in groups for node in nodes}
