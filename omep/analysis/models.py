@@ -41,14 +41,14 @@ def _download(text: str) -> Path:
     repository, name = "/".join(parts[:2]), parts[2]
     try:
         path = Path(hf_hub_download(repository, name))
-        for location in sorted(set(_external_files(path))):
+        for location in sorted(set(external_files(path))):
             hf_hub_download(repository, posixpath.join(posixpath.dirname(name), location))
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         raise InputError(f"cannot download {text}: {one_line(error)}") from error
     return path
 
 
-def _external_files(path: Path) -> Iterator[str]:
+def external_files(path: Path) -> Iterator[str]:
     import onnx
     from google.protobuf.message import DecodeError
 

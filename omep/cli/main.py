@@ -18,7 +18,18 @@ from omep.report import printable
 
 #: Modules of this package, each with HELP, EXAMPLE, add_arguments(parser) and run(args) -> int.
 #: They import what is heavy inside ``run``, so that ``--help`` is quick.
-COMMANDS = ("bench", "explain", "verify", "tune", "cache", "doctor", "enable", "disable")
+COMMANDS = (
+    "bench",
+    "explain",
+    "verify",
+    "tune",
+    "compile",
+    "run",
+    "cache",
+    "doctor",
+    "enable",
+    "disable",
+)
 
 FAILED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 _EXIT_CODES = "exit codes: 0 success, 1 a check or a compile failed, 2 bad input, 130 interrupted"

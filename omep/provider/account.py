@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from omep.report import Report
+from omep.report import Report, counted
 
 VARIABLE = "_OMEP_ACCOUNT"
 
@@ -16,7 +17,6 @@ VARIABLE = "_OMEP_ACCOUNT"
 @dataclass(frozen=True)
 class SessionAccount:
     model: str
-    process: int
     nodes: int
     compiled_nodes: int
     regions: int
@@ -26,13 +26,20 @@ class SessionAccount:
     reason: str
 
 
+def announce_compile(nodes: int) -> None:
+    """A program that knows nothing of omep would seem to hang. A terminal shows progress anyway."""
+    if nodes and VARIABLE in os.environ and sys.stderr and not sys.stderr.isatty():
+        print(
+            f"omep: compiling {counted(nodes, 'node')}; later runs use the cache", file=sys.stderr
+        )
+
+
 def record(model_path: str | None, report: Report) -> None:
     if not (path := os.environ.get(VARIABLE)):
         return
     reasons = [node.reason for node in report.left_on_ort] or [*report.notes, ""]
     entry = SessionAccount(
         model_path or "(from bytes)",
-        os.getpid(),
         report.compiled_nodes + len(report.left_on_ort),
         report.compiled_nodes,
         len(report.regions),

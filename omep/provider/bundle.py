@@ -5,11 +5,8 @@ Users keep these files: every later release must read what any earlier one wrote
 
 from __future__ import annotations
 
-import base64
 import io
 import json
-import mmap
-import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -60,17 +57,3 @@ class BundleReader:
 
     def file(self, name: str) -> bytes:
         return self._archive.read(name)
-
-
-def shim_note(identity: str, library: bytes) -> bytes:
-    """A copy of the shim, in a form that is found without parsing the model."""
-    return b"omep-shim:%b:%b;" % (identity.encode(), base64.b64encode(zlib.compress(library)))
-
-
-def find_shim(identity: str, model: bytes | mmap.mmap) -> bytes | None:
-    start = model.find(b"omep-shim:%b:" % identity.encode())
-    note = re.compile(rb"omep-shim:\w+:([\w+/=]+);").match(model, start) if start >= 0 else None
-    try:
-        return zlib.decompress(base64.b64decode(note[1])) if note else None
-    except DAMAGE:
-        return None

@@ -16,7 +16,7 @@ from omep.hashing import digest
 from omep.native.cache import open_cache
 from omep.native.cpu import Cpu, host_cpu
 from omep.native.loader import load_library
-from omep.options import PROVIDER_NAME, Options
+from omep.options import Options
 from omep.provider import abi
 from omep.provider.bundle import DAMAGE, BundleReader
 from omep.report import NodeReport, RegionReport
@@ -29,10 +29,6 @@ class StoredRegion:
     library: ctypes.CDLL
     weights: Sequence[Array]
     report: RegionReport
-
-
-def is_our_context(node: Node) -> bool:
-    return node.op_type == "EPContext" and node.attributes.get("source") == PROVIDER_NAME.encode()
 
 
 class ContextReader:

@@ -20,8 +20,9 @@ from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
 from omep.options import PROVIDER_NAME, Options
 from omep.provider import abi, library
-from omep.provider.bundle import Bundle, shim_note
+from omep.provider.bundle import Bundle
 from omep.provider.planning import PlannedRegion, plan_graph
+from omep.provider.shim_note import ShimNote
 from omep.report import RegionReport
 
 #: A private session setting: the names of the CPUs to compile for, with commas between them.
@@ -83,7 +84,7 @@ class ContextWriter:
             nodes.append(ContextNode((*graph.inputs, *weights), graph.outputs, attributes))
         if nodes:
             shim = library.shim_bytes(self._options.cache_dir)
-            nodes[0].attributes["notes"] = shim_note(library.shim_identity(), shim)
+            nodes[0].attributes["notes"] = ShimNote.of(library.shim_identity(), shim).to_bytes()
         if nodes and not self._embed:
             sidecar = self._write_sidecar(shared.to_bytes(), model_path)
             for node in nodes:

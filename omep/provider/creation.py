@@ -25,6 +25,8 @@ class Creation:
     abstain: str = ""
     #: The session's configuration entries, which only the provider can list.
     config: dict[str, str] = field(default_factory=dict)
+    #: Whether the model was compiled ahead, and is trusted.
+    compiled_model: bool = False
     ledger: Ledger = field(default_factory=Ledger)
     #: The first exception of a callback.
     error: BaseException | None = None

@@ -32,7 +32,6 @@ class Scope:
     """A node, and the body of it that holds a graph."""
 
     node_id: int
-    op_type: str
     node_name: str
     graph_name: str
 
@@ -43,12 +42,10 @@ class Offer:
 
     graph: Graph
     handles: tuple[NodeHandle, ...]
-    #: Innermost first; empty for the model's own graph.
-    scopes: tuple[Scope, ...]
+    #: ``None`` for the model's own graph. ONNX Runtime shows nothing further out.
+    scope: Scope | None
     #: Empty for a model that came as bytes.
     model_path: str
-    #: Whether the model's own graph has EPContext nodes of this provider's.
-    compiled_ahead: bool
 
 
 @dataclass(frozen=True)
@@ -95,9 +92,9 @@ class _Reader:
     def names(self, count: int) -> tuple[str, ...]:
         return tuple(islice(self._names, count))
 
-    def scopes(self) -> Iterator[Scope]:
-        while (node_id := self.number()) >= 0:
-            yield Scope(node_id, *self.names(3))
+    def scope(self) -> Scope | None:
+        node_id = self.number()
+        return Scope(node_id, *self.names(2)) if node_id >= 0 else None
 
     def graph(self) -> tuple[Graph, tuple[NodeHandle, ...]]:
         count = self.number()
@@ -199,9 +196,8 @@ def _describe(shim: ctypes.CDLL, function: Any, *objects: int) -> Iterator[_Read
 def read_offer(shim: ctypes.CDLL, graph: int) -> Iterator[Offer]:
     """An EPContext node's strings are memoryviews, which die with the block."""
     with _describe(shim, shim.omep_describe_graph, graph) as reader:
-        model_path, scopes = reader.name(), tuple(reader.scopes())
-        compiled_ahead = bool(reader.number())
-        yield Offer(*reader.graph(), scopes, model_path, compiled_ahead)
+        model_path, scope = reader.name(), reader.scope()
+        yield Offer(*reader.graph(), scope, model_path)
 
 
 def read_fusion(shim: ctypes.CDLL, fused_node: int, graph: int) -> Fusion:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import platform
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from omep.hashing import digest
 from omep.native.cache import open_cache
 from omep.native.loader import load_library
 from omep.native.toolchain import compile_object, link_library
+from omep.provider.shim_note import ShimNote
 
 FILE_NAME = "libomep_shim.so"
 _SOURCES = Path(__file__).with_name("shim")
@@ -37,12 +37,11 @@ def shim_bytes(cache_dir: Path | None) -> bytes:
         return (entry.folder / FILE_NAME).read_bytes()
 
 
-def load_shim(cache_dir: Path | None, trusted_model: str | bytes | None = None) -> ctypes.CDLL:
+def load_shim(cache_dir: Path | None, trusted: ShimNote | None = None) -> ctypes.CDLL:
     """A compiled model's own copy spares a new machine the compiler."""
     cache, identity = open_cache(cache_dir), shim_identity()
-    copy = None
-    if trusted_model and not cache.has("shim", identity):
-        copy = _copy_in(trusted_model, identity)
+    usable = trusted and trusted.identity == identity and not cache.has("shim", identity)
+    copy = trusted.library() if trusted and usable else None
 
     def unpack(folder: Path) -> None:
         (folder / FILE_NAME).write_bytes(copy or b"")
@@ -51,15 +50,3 @@ def load_shim(cache_dir: Path | None, trusted_model: str | bytes | None = None) 
     source = ("unpacked", digest(copy), unpack) if copy else ("shim", identity, build_shim)
     with cache.entry(*source) as entry:
         return load_library(entry.folder / FILE_NAME)
-
-
-def _copy_in(model: str | bytes, identity: str) -> bytes | None:
-    from omep.provider.bundle import find_shim
-
-    if isinstance(model, bytes):
-        return find_shim(identity, model)
-    try:
-        with Path(model).open("rb") as file:
-            return find_shim(identity, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (OSError, ValueError):
-        return None

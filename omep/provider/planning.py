@@ -19,7 +19,7 @@ from omep.options import Options
 from omep.partition.limits import graph_over_limit
 from omep.partition.placement import partition
 from omep.progress import progress
-from omep.provider import tuning
+from omep.provider import account, tuning
 from omep.provider.building import Builder, Failure, Job, PlannedRegion, compiler_faults
 from omep.provider.plan_store import ENTRY_LOST, PlanStore, StoredPlan
 from omep.provider.recovery import recover
@@ -162,6 +162,7 @@ class _Planner:
             survey = self._compiler.survey(graph)
         builder.types = {**graph.types, **survey.types}
         first = partition(self._links, survey, self._options)
+        account.announce_compile(sum(map(len, first.regions)))
         results = builder.build(
             [Job(nodes, self._options.compile_timeout) for nodes in first.regions]
         )

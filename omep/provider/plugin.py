@@ -20,6 +20,7 @@ from omep.native.cpu import unsupported_platform
 from omep.options import PROVIDER_NAME
 from omep.provider import abi, creation
 from omep.provider.library import load_shim
+from omep.provider.shim_note import ShimNote
 
 if TYPE_CHECKING:
     from omep.provider.provider import Provider
@@ -118,7 +119,7 @@ def registered() -> Plugin | None:
     return _plugin
 
 
-def register(cache_dir: Path | None = None, trusted_model: str | bytes | None = None) -> Plugin:
+def register(cache_dir: Path | None = None, trusted: ShimNote | None = None) -> Plugin:
     """Make the provider's name known to ONNX Runtime, or raise the reason why it cannot be."""
     import onnxruntime
 
@@ -127,7 +128,7 @@ def register(cache_dir: Path | None = None, trusted_model: str | bytes | None = 
         if reason := unsupported_platform() or _too_old(onnxruntime.__version__):
             raise OmepError(reason)
         if _plugin is None:
-            shim = load_shim(cache_dir, trusted_model)
+            shim = load_shim(cache_dir, trusted)
             plugin = Plugin(shim)
             onnxruntime.register_execution_provider_library(PROVIDER_NAME, shim._name)
             _plugin = plugin

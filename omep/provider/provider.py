@@ -16,7 +16,7 @@ from omep.errors import (
     OmepWarning,
     OptionError,
 )
-from omep.graph.model import DType, Graph
+from omep.graph.model import DType, Graph, Node
 from omep.options import PROVIDER_NAME, Options, parse_options
 from omep.provider import abi, graph_reader, host_calls, host_nodes, threads
 from omep.provider.creation import Creation
@@ -136,7 +136,7 @@ class Provider:
         everything = range(len(offer.handles))
         if reason := self._reason_to_abstain(offer):
             return dict.fromkeys(everything, reason)
-        if offer.compiled_ahead:
+        if self._is_compiled(offer):
             self._claim_stored(offer)
             return dict.fromkeys(everything, "it was left when the model was compiled ahead")
         try:
@@ -153,25 +153,31 @@ class Provider:
             warnings.warn(f"{reason}, so it runs on ONNX Runtime", OmepWarning, stacklevel=1)
             return dict.fromkeys(everything, reason)
 
+    def _is_compiled(self, offer: Offer) -> bool:
+        """Bodies come first, and do not show the EPContext nodes around them."""
+        if offer.scope:
+            return self.creation.compiled_model
+        return any(map(_is_our_context, offer.graph.nodes))
+
     def _reason_to_abstain(self, offer: Offer) -> str:
         if all(handle.owner for handle in offer.handles):
             return "another provider has it"
         if host_nodes.only.get():
             return "the session does not ask for the provider"
-        if self._compiles_ahead and offer.compiled_ahead:
+        if self._compiles_ahead and self._is_compiled(offer):
             raise CompiledModelError("the model is compiled already")
-        if self._compiles_ahead and offer.scopes:
+        if self._compiles_ahead and offer.scope:
             return "ONNX Runtime cannot save compiled code inside the body of a node"
         if self._compiles_ahead and self._accepted:
             return "ONNX Runtime cannot save compiled code for a function that it inlines late"
         return self.creation.abstain
 
     def _claim_stored(self, offer: Offer) -> None:
-        from omep.provider.context_reader import ContextReader, is_our_context
+        from omep.provider.context_reader import ContextReader
 
         reader = ContextReader(self.creation.config, self._options, offer.model_path)
         for position, node in enumerate(offer.graph.nodes):
-            if is_our_context(node) and not offer.handles[position].owner:
+            if _is_our_context(node) and not offer.handles[position].owner:
                 stored = reader.open(offer.graph, node)
                 region = Region(self._shim, self._address, stored.inputs, stored.outputs)
                 self._add_claim(offer, region, [position], stored.report)
@@ -182,7 +188,7 @@ class Provider:
     def _claim_planned(self, offer: Offer) -> Mapping[int, str]:
         from omep.provider.planning import plan_graph
 
-        plan = plan_graph(_without_taken_nodes(offer), self._options, depth=len(offer.scopes))
+        plan = plan_graph(_without_taken_nodes(offer), self._options, depth=int(bool(offer.scope)))
         report = plan.report()
         self.creation.ledger.notes += report.notes
         regions = list(zip(plan.regions, report.regions, strict=True))
@@ -252,8 +258,12 @@ class Provider:
         self.creation.ledger.left[_key(offer)] = left
 
 
+def _is_our_context(node: Node) -> bool:
+    return node.op_type == "EPContext" and node.attributes.get("source") == PROVIDER_NAME.encode()
+
+
 def _key(offer: Offer) -> Hashable:
-    return offer.scopes, offer.graph.outputs
+    return offer.scope, offer.graph.outputs
 
 
 def _ports(graph: Graph, names: Sequence[str]) -> list[tuple[str, DType]]:

@@ -18,6 +18,7 @@ from omep.errors import OmepWarning
 from omep.options import PROVIDER_NAME, Options, format_options, parse_options
 from omep.provider import account, hook, plugin
 from omep.provider.creation import Creation, creating, current
+from omep.provider.shim_note import find_note
 from omep.report import Report
 
 CPU = "CPUExecutionProvider"
@@ -160,8 +161,10 @@ def _make_ready(session: Any, providers: Providers, creation: Creation) -> Provi
     if cpu_allowed and CPU not in dict(providers):
         providers = [*providers, (CPU, {})]
     model = session._model_path or session._model_bytes
+    note = find_note(model) if options.trust_compiled_model else None
+    creation.compiled_model = note is not None
     try:
-        plugin.register(options.cache_dir, model if options.trust_compiled_model else None)
+        plugin.register(options.cache_dir, note)
     except Exception as error:
         if options.on_error == "raise":
             raise

@@ -209,42 +209,17 @@ static void put_graph(description *d, ort_object graph) {
   put_list(d, graph, ort.Graph_GetNumOutputs, ort.Graph_GetOutputs, put_value);
 }
 
-static bool is_our_context(ort_object node) {
-  text op_type = "";
-  ort_object attribute = NULL;
-  char source[sizeof PROVIDER_NAME] = "";
-  size_t size = 0;
-  return known(ort.Node_GetOperatorType(node, &op_type)) && !strcmp(op_type, "EPContext") &&
-         known(ort.Node_GetAttributeByName(node, "source", &attribute)) && attribute &&
-         known(ort.ReadOpAttr(attribute, ORT_STRING, source, sizeof source - 1, &size)) &&
-         !strcmp(source, PROVIDER_NAME);
-}
-
-static bool has_our_contexts(description *d, ort_object graph) {
-  size_t count = 0;
-  bool found = false;
-  if (!graph || !good(d, ort.Graph_GetNumNodes(graph, &count)) || !count) return false;
-  ort_object *nodes = described_memory(d, calloc(count, sizeof(ort_object)));
-  if (nodes && good(d, ort.Graph_GetNodes(graph, nodes, count)))
-    for (size_t i = 0; i < count && !found; i++) found = is_our_context(nodes[i]);
-  free(nodes);
-  return found;
-}
-
-/* The model's path; each node that encloses the graph, innermost first, then -1; whether the
- * model was compiled ahead; the graph. */
+/* The model's path; the parent node's id, its name and the body's, or -1; the graph. */
 EXPORT void omep_describe_graph(description *d, ort_object graph) {
   put_name_of(d, graph, ort.Graph_GetModelPath);
-  ort_object scope = graph, parent = NULL;
-  while (scope && known(ort.Graph_GetParentNode(scope, &parent)) && parent) {
+  ort_object parent = NULL;
+  if (known(ort.Graph_GetParentNode(graph, &parent)) && parent) {
     put_node_id(d, parent);
-    put_name_of(d, parent, ort.Node_GetOperatorType);
     put_name_of(d, parent, ort.Node_GetName);
-    put_name_of(d, scope, ort.Graph_GetName);
-    if (!known(ort.Node_GetGraph(parent, &scope))) break;
+    put_name_of(d, graph, ort.Graph_GetName);
+  } else {
+    put_number(d, -1);
   }
-  put_number(d, -1);
-  put_number(d, has_our_contexts(d, scope));
   put_graph(d, graph);
 }
 

@@ -75,13 +75,11 @@ typedef const char *text;
   F(358, ort_status, Node_GetImplicitInputs, (ort_object, ort_object *, size_t))                   \
   F(359, ort_status, Node_GetNumAttributes, (ort_object, size_t *))                                \
   F(360, ort_status, Node_GetAttributes, (ort_object, ort_object *, size_t))                       \
-  F(361, ort_status, Node_GetAttributeByName, (ort_object, text, ort_object *))                    \
   F(362, ort_status, OpAttr_GetTensorAttributeAsOrtValue, (ort_object, ort_object *))              \
   F(363, ort_status, OpAttr_GetType, (ort_object, int *))                                          \
   F(364, ort_status, OpAttr_GetName, (ort_object, text *))                                         \
   F(365, ort_status, Node_GetNumSubgraphs, (ort_object, size_t *))                                 \
   F(366, ort_status, Node_GetSubgraphs, (ort_object, ort_object *, size_t, text *))                \
-  F(367, ort_status, Node_GetGraph, (ort_object, ort_object *))                                    \
   F(368, ort_status, Node_GetEpName, (ort_object, text *))                                         \
   F(378, ort_status, GetTensorData, (ort_object, const void **))                                   \
   F(379, ort_status, GetSessionOptionsConfigEntries, (ort_object, ort_object *))                   \

@@ -29,7 +29,7 @@ static ort_status answer(ort_status status) {
   return ort.CreateStatus(ORT_FAIL, "Interrupted");
 }
 
-static text get_name(const void *self) { return PROVIDER_NAME; }
+static text get_name(const void *self) { return "OnnxMlirProvider"; }
 static text get_vendor(const void *self) { return "omep"; }
 static text get_version(const void *self) { return version; }
 static uint32_t get_vendor_id(const void *self) { return 0; }

@@ -12,7 +12,6 @@
 #include "ort_api.h"
 #include "region_abi.h"
 
-#define PROVIDER_NAME "OnnxMlirProvider"
 #define EXPORT __attribute__((visibility("default")))
 
 static ort_functions ort;
