@@ -18,7 +18,10 @@ from omep.graph.model import Array
 from omep.options import suggestion
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
-_LENGTH, _IMAGE_SIDE, _PAST_LENGTH, _TOKEN_IDS = 128, 224, 16, 100
+_IMAGE_SIDE, _PAST_LENGTH = 224, 16
+#: A length, and a bound on integers, to try in turn. Integers may index something small; audio
+#: needs more samples than a window; a model may have few positions, or take one token at a time.
+_GUESSES = ((128, 100), (128, 1), (512, 100), (16, 100), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -49,22 +52,22 @@ def choose_feeds(session: Any, request: InputRequest) -> dict[str, Array]:
         if (wanted := _dtype(accepted[name])).type != array.dtype.type:
             raise InputError(f"{name} is {array.dtype.name}, but the model takes {wanted.name}")
     missing = [one for name, one in inputs.items() if name not in given]
-    shapes = {one.name: request.shapes.get(one.name) or _shape(one, sizes) for one in missing}
     problem = ""
-    # Integers may be indices into something small, which only zeros are sure to suit.
-    for most_id in (_TOKEN_IDS, 1) if missing else (0,):
+    for length, most_id in _GUESSES if missing else _GUESSES[:1]:
+        shapes = {
+            one.name: request.shapes.get(one.name) or _shape(one, sizes, length) for one in missing
+        }
+        shapes |= {name: array.shape for name, array in given.items()}
         rng = np.random.default_rng(0)
         feeds = given | {one.name: _made_up(one, shapes, most_id, rng) for one in missing}
         try:
             session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            problem = problem or one_line(error)
+            problem = problem or f"({describe(feeds)}) do not fit the model: {one_line(error)}"
         else:
             return feeds
-    if not missing:
-        raise InputError(f"the inputs do not fit the model: {problem}")
-    advice = "give --dim, --shape or --inputs"
-    raise InputError(f"made-up inputs ({describe(feeds)}) do not fit; {advice}: {problem}")
+    advice = " Give others with --dim, --shape or --inputs." if missing else ""
+    raise InputError(f"the inputs {problem.rstrip('.')}.{advice}")
 
 
 def describe(feeds: Mapping[str, Array], most: int = 4) -> str:
@@ -117,30 +120,33 @@ def _learn_sizes(declared: Any, shape: Sequence[int], sizes: dict[str, int]) -> 
             sizes.setdefault(name, size)
 
 
-def _shape(declared: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def _shape(declared: Any, sizes: Mapping[str, int], length: int) -> tuple[int, ...]:
     is_image = len(declared.shape) == 4 and "past" not in declared.name
+    # A recurrent state has its layers first, and its batch second.
+    is_state = re.search(r"state|^[hc]n?_?\d*$", declared.name) and len(declared.shape) == 3
+    batch_axis = 1 if is_state and isinstance(declared.shape[0], int) else 0
+
+    def choose(name: str, axis: int) -> int:
+        if name in sizes or name.isdecimal():
+            return sizes[name] if name in sizes else int(name)
+        if "+" in name:
+            return sum(choose(term.strip(), axis) for term in name.split("+"))
+        lowered = name.lower()
+        if "total" in lowered:
+            past = next((size for key, size in sizes.items() if "past" in key), _PAST_LENGTH)
+            return past + sizes.get("sequence_length", length)
+        if "past" in lowered:
+            return _PAST_LENGTH
+        if "batch" in lowered or (axis == batch_axis and not re.search("seq|len|time", lowered)):
+            return 1
+        if is_image:
+            return 3 if axis == 1 or "channel" in lowered else _IMAGE_SIDE
+        return length
+
     return tuple(
-        size if isinstance(size, int) else _size(size or "", axis, is_image, sizes)
+        size if isinstance(size, int) else choose(size or "", axis)
         for axis, size in enumerate(declared.shape)
     )
-
-
-def _size(name: str, axis: int, is_image: bool, sizes: Mapping[str, int]) -> int:
-    if name in sizes or name.isdecimal():
-        return sizes[name] if name in sizes else int(name)
-    if "+" in name:
-        return sum(_size(term.strip(), axis, is_image, sizes) for term in name.split("+"))
-    lowered = name.lower()
-    if "total" in lowered:
-        past = next((size for key, size in sizes.items() if "past" in key), _PAST_LENGTH)
-        return past + sizes.get("sequence_length", _LENGTH)
-    if "past" in lowered:
-        return _PAST_LENGTH
-    if "batch" in lowered or (axis == 0 and not re.search("seq|len|time", lowered)):
-        return 1
-    if is_image:
-        return 3 if axis == 1 or "channel" in lowered else _IMAGE_SIDE
-    return _LENGTH
 
 
 def _made_up(

@@ -36,6 +36,12 @@ def test_an_image_has_three_channels():
     assert feeds_for([tensor("x", [None] * 4)])["x"].shape == (1, 3, 224, 224)
 
 
+def test_a_streaming_model_gets_a_state_for_one_stream_and_a_chunk_that_is_long_enough():
+    inputs = [tensor("audio", [None, 1, None]), tensor("state", [2, None, 8])]
+    feeds = feeds_for(inputs, [node("Conv", "audio k", "y")], {"k": support.random(1, 1, 256)})
+    assert (feeds["audio"].shape, feeds["state"].shape) == ((1, 1, 512), (2, 1, 8))
+
+
 def test_a_partial_file_sets_the_other_inputs_sizes(tmp_path):
     np.savez(tmp_path / "some.npz", a=np.arange(5, dtype=">f4"))
     feeds = feeds_for([tensor("a", ["n"]), tensor("b", ["n", 2])], file=tmp_path / "some.npz")
@@ -46,7 +52,7 @@ def test_indices_into_a_small_table_are_made_to_fit(tmp_path):
     arguments = [tensor("i", [9], np.int64)], [node("Gather", "t i", "y")], {"t": support.random(2)}
     assert feeds_for(*arguments)["i"].max() < 2
     np.savez(tmp_path / "wrong.npz", np.arange(9))
-    with pytest.raises(InputError, match=r"the inputs do not fit.*out of data bounds"):
+    with pytest.raises(InputError, match=r"do not fit.*out of data bounds"):
         feeds_for(*arguments, file=tmp_path / "wrong.npz")
 
 
