@@ -51,6 +51,8 @@ class Report:
 
     def summary(self) -> str:
         total = self.compiled_nodes + len(self.left_on_ort)
+        if not total:
+            return "Nothing was compiled"
         text = f"{self.compiled_nodes} of {counted(total, 'node')} compiled"
         if self.regions:
             compilers = " and ".join(sorted({region.compiler for region in self.regions}))
