@@ -13,6 +13,8 @@ _TENSOR = 1.0
 #: A tensor at a cut is written whole and read back, where fused kernels might have done neither.
 _BYTES_PER_MICROSECOND = 20_000
 _TYPICAL_SIZE = 64
+#: ORT gives these their input's buffer, where a region must copy it.
+_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 
 
 def typical_bytes(known: TensorType | None) -> int:
@@ -33,6 +35,8 @@ def net_gain(
     types: Mapping[str, TensorType],
 ) -> float:
     """The graph's own inputs and outputs are free: ORT reads and writes those too."""
+    if all(links.op_type(index) in _VIEWS for index in nodes):
+        return 0.0
     inputs, outputs = links.boundary(nodes)
     crossing = [name for name in inputs if name in links.producer]
     crossing += [name for name in outputs if name not in links.outputs]

@@ -141,6 +141,10 @@ def test_a_stretch_must_pay_for_its_boundary():
     assert place(links_of("b Abs x", size=10**6)) == ["b"]
 
 
+def test_views_alone_are_never_worth_a_copy():
+    assert place(links_of("a Odd x; b Reshape a w; c Squeeze b; d Odd c"), "Odd") == []
+
+
 def test_a_slow_node_is_carried_if_the_stretch_still_wins():
     links = links_of("a Abs x; b Exp a; c Neg b")
     assert place(links, gains={"Exp": -50}) == ["a b c"]
