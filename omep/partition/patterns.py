@@ -38,7 +38,7 @@ _FUSIONS = {
     "Gelu": Pattern("Gelu and its bias", ("Add",)),
     "Erf": Pattern("Gelu", ("Div Mul",), ("Add", "Mul", "Mul")),
     "Tanh": Pattern("Gelu", ("Mul", "Add Mul", "Add Mul", "Pow Mul"), ("Add", "Mul", "Mul")),
-    "Sigmoid": Pattern("SiLU", after=("Mul",)),
+    "Sigmoid": Pattern("Sigmoid and its product", after=("Mul",)),
     "LayerNormalization": Pattern("LayerNorm and its residual", ("Add",)),
     "ReduceMean": Pattern("LayerNorm", ("Pow",), ("Sub", "Pow Div")),
     "Sqrt": Pattern("LayerNorm", ("Add", "ReduceMean"), ("Div Reciprocal", "Mul", "Add Mul")),

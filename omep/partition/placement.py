@@ -76,7 +76,7 @@ def _leave_whole_patterns(
             cause = next((index for index in group.nodes if index in left), None)
             if cause is None:
                 continue
-            reason = f"ORT fuses it ({group.name}), and keeps that pattern's {links.op_type(cause)}"
+            reason = f"ORT may fuse it with the {links.op_type(cause)} left there ({group.name})"
             for index in group.nodes:
                 left.setdefault(index, reason)
         if weigh:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import omep.partition
 from omep._version import __version__
@@ -17,6 +18,7 @@ from omep.native.cache import Cache
 from omep.native.cpu import host_cpu
 from omep.options import Options
 
+_HISTORY = 8
 ENTRY_LOST = "its entry was removed or damaged"
 _IDENTITY = "the compiler's version or flags"
 #: A change in one of these explains a change in the compiler's identity.
@@ -111,14 +113,23 @@ class PlanStore:
             "timeout": self._options.compile_timeout,
         }
         self._cache.write_record("plan", self._key, record)
-        self._cache.write_record("history", self._graph.wiring, self._facts)
+        others = [facts for facts in self._history() if facts != self._facts]
+        self._cache.write_record("history", self._graph.wiring, [self._facts, *others][:_HISTORY])
+
+    def _history(self) -> list[dict[str, Any]]:
+        """The facts of earlier plans for a graph of these operators, newest first."""
+        record = self._cache.read_record("history", self._graph.wiring)
+        return record if isinstance(record, list) else []
 
     def miss_reason(self) -> str:
-        """What differs from the last time that a graph of these operators was planned."""
-        last = self._cache.read_record("history", self._graph.wiring)
-        if last is None:
+        """What differs from the earlier plan that is most like this one."""
+        differences = [
+            [name for name, value in self._facts.items() if earlier.get(name) != value]
+            for earlier in self._history()
+        ]
+        if not differences:
             return "this graph has not been compiled here before"
-        changed = [name for name, value in self._facts.items() if last.get(name) != value]
+        changed = min(differences, key=len)
         if "the compiler" in changed:
             return "the compiler changed"
         if any(name in _PARTS_OF_IDENTITY for name in changed):
