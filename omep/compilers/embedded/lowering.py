@@ -35,9 +35,13 @@ class GraphLowering:
         self._inputs = {name: position for position, name in enumerate(graph.inputs)}
         self._weights = {name: position for position, name in enumerate(graph.constants)}
         self._outputs = set(graph.outputs)
+        self._types = dict(graph.types)
         self._users: dict[str, list[int]] = {}
+        self._measured: set[str] = set()
         for position, node in enumerate(graph.nodes):
-            if self._reads(node) != Reads.SHAPE:
+            if self._reads(node) == Reads.SHAPE:
+                self._measured.update(node.inputs)
+            else:
                 for name in {*node.inputs, *node.implicit_inputs} - {""}:
                     self._users.setdefault(name, []).append(position)
 
@@ -61,6 +65,19 @@ class GraphLowering:
             if name and result is not None:
                 settled[name] = self._settle(name, result)
         self.values.update(settled)
+
+    def decline(self, node: Node) -> dict[str, TensorType]:
+        """Learn what can be learnt of the results of a node that stays on ORT."""
+        if not any(name in self._users or name in self._measured for name in node.outputs):
+            return {}
+        # Importing onnx is slow, and most models never get here.
+        from omep.compilers.embedded.inference import infer_results
+
+        given = {name: self._types[name] for name in node.inputs if name in self._types}
+        given |= {name: self.type_of(name) for name in node.inputs if name in self.values}
+        results = infer_results(node, self.graph, given)
+        self._types |= results
+        return results
 
     def program(self) -> Program:
         outputs: dict[Buffer, Shape] = {}
@@ -109,7 +126,7 @@ class GraphLowering:
         return view(buffer, array.shape)
 
     def _input(self, name: str) -> Tensor:
-        b, declared = self.builder, self.graph.types.get(name)
+        b, declared = self.builder, self._types.get(name)
         if declared is None:
             raise UnsupportedError("an input is not a tensor of a supported type")
         if declared.shape is None:

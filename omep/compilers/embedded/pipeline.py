@@ -23,6 +23,7 @@ def survey(graph: Graph, target: Target) -> Survey:
             lowering.lower(node)
         except UnsupportedError as reason:
             refusals[position] = str(reason)
+            types |= lowering.decline(node)
         else:
             gains[position] = builder.gain
             types |= {name: lowering.type_of(name) for name in node.outputs if name}

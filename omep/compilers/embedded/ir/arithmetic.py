@@ -92,6 +92,12 @@ def as_size(expr: Expr) -> Size | None:
     return int(expr.value) if isinstance(expr, Const) and not expr.dtype.is_float else None
 
 
+def _may_wrap(size: Size, dtype: DType) -> bool:
+    """Symbolic sizes never wrap, so arithmetic with huge constants is left to the run."""
+    limit = 2 ** (dtype.numpy.itemsize * 4 + 4)
+    return not isinstance(size, int) and any(abs(scale) > limit for _, scale in size.terms)
+
+
 def cast(expr: Expr, dtype: DType) -> Expr:
     if expr.dtype == dtype:
         return expr
@@ -101,7 +107,7 @@ def cast(expr: Expr, dtype: DType) -> Expr:
         return constant(dtype, expr.value)
     if dtype == DType.BOOL:
         return compute("not", compute("equal", expr, 0))
-    if isinstance(expr, Scalar) and dtype in _SIZE_TYPES:
+    if isinstance(expr, Scalar) and dtype in _SIZE_TYPES and not _may_wrap(expr.size, dtype):
         return Scalar(dtype, expr.size)
     return Compute("cast", dtype, (expr,))
 
@@ -120,8 +126,11 @@ def compute(op: str, *operands: Expr | float) -> Expr:
     if op in ("add", "sub") and not kind.is_float and args[1] is constant(kind, 0):
         return args[0]
     sizes = [as_size(arg) for arg in args]
-    if kind in _SIZE_TYPES and op in _FOLD_SIZES and None not in sizes:
-        return from_size(_FOLD_SIZES[op](*sizes), dtype)
+    is_bitwise = op in ("and", "or") and kind != DType.BOOL
+    if kind in _SIZE_TYPES and op in _FOLD_SIZES and None not in sizes and not is_bitwise:
+        folded = _FOLD_SIZES[op](*sizes)
+        if not _may_wrap(folded, dtype):
+            return from_size(folded, dtype)
     values = [kind.numpy.type(arg.value) for arg in args if isinstance(arg, Const)]
     if op in _FOLD_NUMBERS and len(values) == len(args):
         with np.errstate(all="ignore"):

@@ -26,6 +26,8 @@ from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 Shape = tuple[Size, ...]
+#: Old axes, and the new ones that hold the same elements after a reshape.
+_Group = tuple[list[int], list[int]]
 
 #: The compiler follows the elements of tensors up to this large.
 _FOLLOWED_ELEMENTS = 64
@@ -152,6 +154,8 @@ class Tensor:
         leaves = strided_leaves(self.expr)
         if not all(self._adjoin(leaves, *p) for old, _ in groups for p in itertools.pairwise(old)):
             return None
+        if self._may_overrun(leaves, groups, tuple(shape)):
+            return None
 
         def strides(old_strides: Shape) -> Iterable[Size]:
             result: list[Size] = [0] * len(shape)
@@ -162,6 +166,18 @@ class Tensor:
             return result
 
         return self.restrided(shape, strides)
+
+    def _may_overrun(self, leaves: list[Strided], groups: list[_Group], shape: Shape) -> bool:
+        """Once an earlier axis is empty, later ones may grow, past the end of what they index.
+
+        An operand that does not change along the empty axis might be read all the same.
+        """
+        may_be_empty: set[int] = set()
+        for old, new in groups:
+            if sym.product(self.shape[a] for a in old) != sym.product(shape[a] for a in new):
+                return any(leaf.axes & {*old} and may_be_empty - leaf.axes for leaf in leaves)
+            may_be_empty.update(axis for axis in old if sym.lowest(self.shape[axis]) <= 0)
+        return False
 
     def regrouped(self, shape: Sequence[Size]) -> Tensor:
         """A reshape that is known to need no copy."""
@@ -267,10 +283,9 @@ def stretched(stride: Size, size: Size, target: Size) -> Size:
     return stride * sym.unequal(size, 1)
 
 
-def _reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """Runs of old and of new axes that hold the same elements."""
+def _reshape_groups(old: Shape, new: Shape) -> list[_Group]:
     pending = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new)]
-    groups: list[tuple[list[int], list[int]]] = []
+    groups: list[_Group] = []
     while pending[0] and pending[1]:
         group = [pending[0].pop(0)], [pending[1].pop(0)]
         while pending[0] or pending[1]:

@@ -36,6 +36,24 @@ def sigmoid(x: Expr) -> Expr:
     return compute("div", 1, compute("add", compute("exp", compute("neg", x)), 1))
 
 
+def swish(x: Expr, alpha: float) -> Expr:
+    return compute("mul", x, sigmoid(compute("mul", x, alpha)))
+
+
+def _softplus(x: Expr) -> Expr:
+    small = compute("exp", compute("neg", compute("abs", x)))
+    rounded = compute("add", small, 1)
+    # What rounding took from 1 + small is given back, so that the tail keeps its digits.
+    lost = compute("sub", small, compute("sub", rounded, 1))
+    tail = compute("add", compute("log", rounded), compute("div", lost, rounded))
+    return compute("add", compute("max", x, 0), tail)
+
+
+def _elu(x: Expr, alpha: float, exponent: Expr) -> Expr:
+    below = compute("mul", compute("sub", compute("exp", exponent), 1), alpha)
+    return compute("where", compute("less", x, 0), below, x)
+
+
 def gelu(x: Expr, *, by_tanh: bool) -> Expr:
     if by_tanh:
         scale = math.sqrt(2 / math.pi)
@@ -88,3 +106,52 @@ def _hard_sigmoid_operator(x: Expr, op: Operation) -> Expr:
 @activation("HardSwish")
 def _hard_swish(x: Expr, op: Operation) -> Expr:
     return compute("mul", x, _hard_sigmoid(x, 1 / 6, 0.5))
+
+
+@activation("Swish")
+def _swish(x: Expr, op: Operation) -> Expr:
+    return swish(x, op.attribute("alpha", 1.0))
+
+
+@activation("Softplus")
+def _softplus_operator(x: Expr, op: Operation) -> Expr:
+    return _softplus(x)
+
+
+@activation("Mish")
+def _mish(x: Expr, op: Operation) -> Expr:
+    return compute("mul", x, compute("tanh", _softplus(x)))
+
+
+@activation("Softsign")
+def _softsign(x: Expr, op: Operation) -> Expr:
+    return compute("div", x, compute("add", compute("abs", x), 1))
+
+
+@activation("Elu")
+def _elu_operator(x: Expr, op: Operation) -> Expr:
+    return _elu(x, op.attribute("alpha", 1.0), x)
+
+
+@activation("Selu")
+def _selu(x: Expr, op: Operation) -> Expr:
+    curve = _elu(x, op.attribute("alpha", 1.6732632), x)
+    return compute("mul", curve, op.attribute("gamma", 1.050701))
+
+
+@activation("Celu")
+def _celu(x: Expr, op: Operation) -> Expr:
+    alpha = op.attribute("alpha", 1.0)
+    return _elu(x, alpha, compute("div", x, alpha))
+
+
+@activation("ThresholdedRelu")
+def _thresholded_relu(x: Expr, op: Operation) -> Expr:
+    return compute("where", compute("less", op.attribute("alpha", 1.0), x), x, 0)
+
+
+@activation("Shrink")
+def _shrink(x: Expr, op: Operation) -> Expr:
+    bias, limit = op.attribute("bias", 0.0), op.attribute("lambd", 0.5)
+    above = compute("where", compute("less", limit, x), compute("sub", x, bias), 0)
+    return compute("where", compute("less", x, -limit), compute("add", x, bias), above)

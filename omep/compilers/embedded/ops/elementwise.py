@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import LIBM_OPS, cast, compute, constant
@@ -14,6 +17,7 @@ from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
 FLOATS = (DType.FLOAT32, DType.FLOAT64)
+WIDE_NUMBERS = (*FLOATS, DType.INT32, DType.INT64)
 
 #: Operators that are one operation of the IR, folded from the left over any further inputs.
 _DIRECT = {
@@ -45,6 +49,13 @@ _LIBM_COST = 4e-3
 
 def charge_for_libm(b: Builder, x: Tensor) -> None:
     b.gain -= sym.hint(x.count) * _LIBM_COST
+
+
+def element_type(number: int) -> DType:
+    """The type that an attribute asks for."""
+    if number not in set(DType) - {DType.FLOAT16}:
+        raise UnsupportedError("the result's type is not supported")
+    return DType(number)
 
 
 def is_nan(x: Expr) -> Expr:
@@ -162,9 +173,9 @@ def lower_mod(b: Builder, op: Operation) -> Tensor:
         return compute("where", is_off, compute("add", rest, y), rest)
 
     if op[0].dtype.is_float:
-        if not op.attribute("fmod", 0):
-            raise UnsupportedError("a float remainder needs fmod=1")
-        return b.elementwise(lambda x, y: compute("fmod", x, y), op[0], op[1])
+        if op.attribute("fmod", 0):
+            return b.elementwise(lambda x, y: compute("fmod", x, y), op[0], op[1])
+        raise UnsupportedError("a float remainder needs fmod=1")
     _require_nonzero(b, op[1])
     if op.attribute("fmod", 0):
         return b.elementwise(lambda x, y: compute("remainder", x, y), op[0], op[1])
@@ -191,18 +202,37 @@ def lower_where(b: Builder, op: Operation) -> Tensor:
 @operator("Clip")
 def lower_clip(b: Builder, op: Operation) -> Tensor:
     x = op[0]
-    for position, name, limit in ((1, "min", "max"), (2, "max", "min")):
-        if (bound := op.optional(position)) is not None:
-            b.require_equal(bound.count, 1, "the bound's size and 1")
-            x = x.map(limit, b.reshape(bound, ()).broadcast_to(x.shape).expr)
-        elif op.attribute(name) is not None:
-            x = x.map(limit, op.attribute(name))
+    # As in ORT, a missing bound is the largest finite number, and NaN is no bound.
+    largest = float(np.finfo(x.dtype.numpy).max) if x.dtype.is_float else None
+    for position, name, limit, sign in ((1, "min", "max", -1), (2, "max", "min", 1)):
+        if (given := op.optional(position)) is not None:
+            if given.rank > 1:
+                raise UnsupportedError("a bound is no scalar")
+            b.require_equal(given.count, 1, "the bound's size and 1")
+            bound = b.reshape(given, ()).broadcast_to(x.shape).expr
+            if largest:
+                bound = compute("where", is_nan(bound), sign * math.inf, bound)
+            x = x.map(limit, bound)
+        elif largest:
+            x = x.map(limit, op.attribute(name, sign * largest))
     return x
+
+
+@operator("BitShift")
+def lower_bit_shift(b: Builder, op: Operation) -> Tensor:
+    def shift(x: Expr, by: Expr) -> Expr:
+        bits = x.dtype.numpy.itemsize * 8
+        fits = compute("and", compute("less_equal", 0, by), compute("less", by, bits))
+        by = compute("where", fits, by, bits - 1)
+        if op.attribute("direction") == "LEFT":
+            return compute("where", fits, compute("shift_left", x, by), 0)
+        shifted = compute("shift_right", x, by)
+        return shifted if x.dtype.numpy.kind == "i" else compute("where", fits, shifted, 0)
+
+    return b.elementwise(shift, op[0], op[1])
 
 
 @operator("Cast", "CastLike")
 def lower_cast(b: Builder, op: Operation) -> Tensor:
-    to = op[1].dtype if op.type == "CastLike" else op.attribute("to")
-    if to not in set(DType) - {DType.FLOAT16}:
-        raise UnsupportedError("the result's type is not supported")
-    return Tensor(op[0].shape, cast(op[0].expr, DType(to)))
+    to = op[1].dtype if op.type == "CastLike" else element_type(op.attribute("to"))
+    return Tensor(op[0].shape, cast(op[0].expr, to))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, from_size
 from omep.compilers.embedded.ir.expr import Expr, Load
@@ -16,6 +18,9 @@ def checked_indices(b: Builder, indices: Tensor, size: Size, *, argument: bool =
     """As int64 counted from the front. The run fails if one is out of range."""
     # What is checked must be what is used, so arithmetic on loaded values is done once.
     stored = b.in_memory(indices) if indices.expr.children else indices
+    if any(sym.lowest(n) <= 0 and a not in stored.expr.axes for a, n in enumerate(stored.shape)):
+        # With no elements nothing is checked, so no read may be hoisted out of such an axis.
+        stored = b.copy(stored)
     index, limit = cast(stored.expr, DType.INT64), from_size(size)
     in_range = compute(
         "and", compute("less_equal", from_size(-size), index), compute("less", index, limit)
@@ -31,11 +36,8 @@ def shifted(view: Tensor, shift: Expr) -> Tensor:
     return Tensor(view.shape, Load(view.buffer, view.load.at, shift))
 
 
-@operator("Gather", reads=Reads.MEMORY)
-def lower_gather(b: Builder, op: Operation) -> Tensor:
-    data = op[0]
-    axis = op.axis(data.rank, 0)
-    indices = checked_indices(b, op[1], data.shape[axis])
+def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    indices = checked_indices(b, indices, data.shape[axis])
     before, after = range(axis), range(axis + 1, data.rank)
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
     spread = [*before, *[None] * indices.rank, *after]
@@ -47,40 +49,53 @@ def lower_gather(b: Builder, op: Operation) -> Tensor:
     return shifted(data.arranged(spread).broadcast_to(shape), shift)
 
 
+@operator("Gather", reads=Reads.MEMORY)
+def lower_gather(b: Builder, op: Operation) -> Tensor:
+    return gather(b, op[0], op[1], op.axis(op[0].rank, 0))
+
+
+def require_within(b: Builder, indices: Tensor, data: Tensor, axis: int) -> None:
+    """On all other axes, the indices may be no larger than the data."""
+    if indices.rank != data.rank:
+        raise UnsupportedError("the ranks of data and indices differ")
+    for other in set(range(data.rank)) - {axis}:
+        have, want = data.shape[other], indices.shape[other]
+        message = "indices have size {}, data only {}"
+        b.require(1 - sym.less(have, want), message, want, have, argument=True)
+
+
 @operator("GatherElements", reads=Reads.MEMORY)
 def lower_gather_elements(b: Builder, op: Operation) -> Tensor:
     data = b.in_memory(op[0])
     axis = op.axis(data.rank, 0)
-    if op[1].rank != data.rank:
-        raise UnsupportedError("the ranks of data and indices differ")
-    for other in set(range(data.rank)) - {axis}:
-        have, want = data.shape[other], op[1].shape[other]
-        b.require(
-            1 - sym.less(have, want),
-            "indices have size {}, data only {}",
-            want,
-            have,
-            argument=True,
-        )
+    require_within(b, op[1], data, axis)
     indices = checked_indices(b, op[1], data.shape[axis], argument=False)
     corner = data.restrided(indices.shape, lambda strides: replaced(strides, axis, 0))
     return shifted(corner, compute("mul", indices.expr, from_size(data.strides[axis])))
 
 
+def tuple_offsets(b: Builder, data: Tensor, indices: Tensor, axes: Sequence[int]) -> Tensor:
+    """Where in the view each tuple points. A tuple is a row of indices, one for each axis."""
+    indices = b.in_memory(indices)
+    offsets = Tensor(indices.shape[:-1], from_size(0))
+    for part, axis in enumerate(axes):
+        column = indices.sliced(-1, part, 1).arranged(range(offsets.rank))
+        index = checked_indices(b, column, data.shape[axis])
+        offsets = index.map("mul", from_size(data.strides[axis])).map("add", offsets.expr)
+    return offsets
+
+
 @operator("GatherND", reads=Reads.MEMORY)
 def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
-    data, indices, batch = b.in_memory(op[0]), b.in_memory(op[1]), op.attribute("batch_dims", 0)
+    data, indices, batch = b.in_memory(op[0]), op[1], op.attribute("batch_dims", 0)
     depth = indices.shape[-1] if indices.rank > batch else None
     if not isinstance(depth, int) or batch + depth > data.rank:
         raise UnsupportedError("the length of an index is not static, or exceeds the rank")
     for axis in range(batch):
         b.require_equal(data.shape[axis], indices.shape[axis], "batch sizes", argument=True)
-    outer, rest = indices.shape[:-1], range(batch + depth, data.rank)
-    shift = from_size(0)
-    for part, axis in enumerate(range(batch, batch + depth)):
-        column = indices.sliced(-1, part, 1).arranged([*range(len(outer)), *[None] * len(rest)])
-        index = checked_indices(b, column, data.shape[axis]).expr
-        shift = compute("add", compute("mul", index, from_size(data.strides[axis])), shift)
+    offsets = tuple_offsets(b, data, indices, range(batch, batch + depth))
+    outer, rest = offsets.shape, range(batch + depth, data.rank)
+    shift = offsets.arranged([*range(len(outer)), *[None] * len(rest)]).expr
     spread = data.arranged([*range(batch), *[None] * (len(outer) - batch), *rest])
     shape = (*outer, *data.shape[batch + depth :])
     return shifted(spread.restrided(shape, lambda strides: strides), shift)

@@ -67,3 +67,14 @@ def lower_rms_norm(b: Builder, op: Operation) -> Tensor:
     axes = range(op.axis(x.rank, -1), x.rank)
     inverse = inverse_root_mean_square(b, x, axes, op.attribute("epsilon", 1e-5))
     return scale_and_shift(b, x.map("mul", inverse.expr), op[1], None)
+
+
+@operator("LpNormalization", reads=Reads.MEMORY)
+def lower_lp_norm(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    x, axes, power = op[0], [op.axis(op[0].rank, -1)], op.attribute("p", 2)
+    if power not in (1, 2):
+        raise UnsupportedError("p is neither 1 nor 2")
+    total = b.reduce("add", x.map("abs") if power == 1 else x.map("mul", x.expr), axes)
+    norm = (total if power == 1 else total.map("sqrt")).expr
+    return Tensor(x.shape, compute("where", compute("equal", norm, 0), 0, x.map("div", norm).expr))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import cast, from_size
+from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.elementwise import FLOATS
-from omep.compilers.embedded.ops.registry import Operation, normal_axes, operator
+from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -65,3 +66,20 @@ def lower_l1(b: Builder, op: Operation) -> Tensor:
     op.require_types(*FLOATS, DType.INT32, DType.INT64)
     axes = _axes(b, op)
     return finish_reduction(op, b.reduce("add", op[0].map("abs"), axes), axes)
+
+
+@operator("ReduceLogSum")
+def lower_log_sum(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    axes = _axes(b, op)
+    return finish_reduction(op, b.reduce("add", op[0], axes).map("log"), axes)
+
+
+@operator("ReduceLogSumExp", reads=Reads.MEMORY)
+def lower_log_sum_exp(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*FLOATS)
+    x, axes = op[0], _axes(b, op)
+    peak = b.reduce("max", x, axes)
+    shift = compute("where", compute("less", compute("abs", peak.expr), math.inf), peak.expr, 0)
+    total = b.reduce("add", x.map("sub", shift).map("exp"), axes)
+    return finish_reduction(op, total.map("log").map("add", shift), axes)

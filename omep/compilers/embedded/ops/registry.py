@@ -90,8 +90,11 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 #: The newest opset whose changes the lowerings follow.
-NEWEST_OPSET = 27
+NEWEST_OPSET = 28
 OLDEST_OPSET = 7
+
+#: The domain of ORT's own operators.
+MICROSOFT = "com.microsoft"
 
 
 def operator(

@@ -77,10 +77,14 @@ def lower_split(b: Builder, op: Operation) -> list[Tensor]:
 
 @operator("Concat", reads=Reads.MEMORY)
 def lower_concat(b: Builder, op: Operation) -> Tensor:
+    return concatenate(b, op.present, op.attribute("axis", 0))
+
+
+def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
     # ORT passes over an empty input, whatever its shape.
-    parts = [x for x in op.present if 0 not in x.shape] or op.present
+    parts = [x for x in inputs if 0 not in x.shape] or inputs
     first = parts[0]
-    axis = op.axis(first.rank, 0)
+    (axis,) = normal_axes([axis], first.rank)
     if any(x.rank != first.rank for x in parts):
         raise UnsupportedError("the inputs' ranks differ")
     if len(parts) == 1:
