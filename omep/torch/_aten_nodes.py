@@ -1,0 +1,106 @@
+"""Lets ONNX Runtime's sessions load models with ATen nodes, and runs those nodes in torch."""
+
+from __future__ import annotations
+
+import functools
+import json
+import mmap
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from omep.compilers.interface import HostCall
+from omep.errors import OmepError
+from omep.graph.model import Array, Graph, Node
+from omep.options import PROVIDER_NAME
+from omep.provider import host_nodes
+from omep.provider.sessions import _choose_providers, _pair_up, patch_onnxruntime
+from omep.torch._aten_calls import AtenCall
+
+ATEN_DOMAIN = "org.pytorch.aten"
+#: What an ATen node becomes, so that ONNX Runtime has a schema for it.
+CARRIER_DOMAIN, CARRIER_TYPE, CARRIER_SOURCE = "com.microsoft", "EPContext", "omep.aten"
+
+_lock = threading.Lock()
+
+
+def init_aten_op_executor() -> None:
+    """From now on, sessions of this process run ``org.pytorch.aten::ATen`` nodes in torch."""
+    with _lock:
+        if _find_call not in host_nodes.finders:
+            host_nodes.finders.append(_find_call)
+            patch_onnxruntime()
+            _wrap_session_creation()
+
+
+def _wrap_session_creation() -> None:
+    original = onnxruntime.InferenceSession._create_inference_session
+
+    @functools.wraps(original)
+    def create(session: Any, providers: Any, provider_options: Any, *args: Any, **kw: Any) -> None:
+        source = session._model_path, session._model_bytes
+        try:
+            content = _loadable(*source)
+        except OmepError:
+            session._enable_fallback = False
+            raise
+        pairs = _pair_up(providers, provider_options)
+        if content is None or pairs is None:
+            original(session, providers, provider_options, *args, **kw)
+            return
+        # A session that did not ask for the provider gets it for these nodes alone.
+        unasked = _choose_providers(session, providers, provider_options) is None
+        if unasked:
+            providers, provider_options = [(PROVIDER_NAME, {}), *pairs], None
+        token = host_nodes.only.set(unasked)
+        session._model_path, session._model_bytes = None, content
+        try:
+            original(session, providers, provider_options, *args, **kw)
+        finally:
+            session._model_path, session._model_bytes = source
+            host_nodes.only.reset(token)
+
+    onnxruntime.InferenceSession._create_inference_session = create
+
+
+def _loadable(path: str | None, content: bytes | None) -> bytes | None:
+    """The model with its ATen nodes rewritten, if it has any. Other models are not parsed."""
+    source = Path(path) if path else content
+    if not source or not _mentions_aten(source):
+        return None
+    from omep.torch._aten_models import with_loadable_aten_nodes
+
+    return with_loadable_aten_nodes(source)
+
+
+def _mentions_aten(source: Path | bytes) -> bool:
+    if isinstance(source, bytes):
+        return ATEN_DOMAIN.encode() in source
+    try:
+        with (
+            source.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            return data.find(ATEN_DOMAIN.encode()) >= 0
+    except (OSError, ValueError):
+        return False  # ONNX Runtime says what is wrong with the file.
+
+
+def _find_call(graph: Graph, node: Node) -> HostCall | None:
+    if node.op_type != CARRIER_TYPE or node.attributes.get("source") != CARRIER_SOURCE.encode():
+        return None
+    # A file may hold a carrier of its own making, so the operator is checked again here.
+    call = AtenCall(*json.loads(bytes(node.attributes["notes"])))
+    call.check_inputs([bool(name) for name in node.inputs])
+    distinct = list(dict.fromkeys(filter(None, node.inputs)))
+    places = [distinct.index(name) if name else None for name in node.inputs]
+    wanted = [index for index, name in enumerate(node.outputs) if name]
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        results = call([None if place is None else inputs[place] for place in places])
+        return [results[index].numpy(force=True) for index in wanted]
+
+    return run

@@ -1,0 +1,194 @@
+"""Rewrites a segment's graph into the one that torch's exporter is to translate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.onnx._internal.fx.passes import type_promotion
+
+from omep.torch._corrections import CORRECTIONS, Rewrite, add_call
+from omep.torch._partition import Segment
+from omep.torch._values import inverse, is_scalar, shape_of, value_of
+
+aten = torch.ops.aten
+
+
+def prepare(segment: Segment) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(segment.graph, {}))
+    fake_mode = detect_fake_mode([value_of(node) for node in segment.outputs])
+    with fake_mode, fake_mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        _adapt_borders(graph, segment)
+        _promote_types(graph)
+        for rewrites in (CORRECTIONS, _COPIES, _PRODUCTS, _VIEWS):
+            _apply(graph, rewrites)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)
+    return graph
+
+
+def _apply(graph: fx.Graph, rewrites: dict[Any, Rewrite]) -> None:
+    for node in list(graph.nodes):
+        if rewrite := rewrites.get(node.target):
+            with graph.inserting_before(node):
+                replacement = rewrite(node)
+            if replacement is not None:
+                node.replace_all_uses_with(replacement)
+                graph.erase_node(node)
+
+
+def _adapt_borders(graph: fx.Graph, segment: Segment) -> None:
+    """Take and return tensors as they lie in memory, and sizes as the axes of empty tensors."""
+    placeholders = graph.find_nodes(op="placeholder")
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for node, port in zip(placeholders, segment.ports(), strict=True):
+        value, users = value_of(node), list(node.users)
+        with graph.inserting_before(start):
+            if port.kind == "size":
+                node.meta["val"] = torch.empty(value, 0, dtype=torch.float32, device="cpu")
+                adapted = add_call(graph, aten.sym_size.int, node, 0)
+            elif port.order:
+                node.meta["val"] = value.permute(port.order)
+                adapted = add_call(graph, aten.permute.default, node, list(inverse(port.order)))
+            else:
+                continue
+        for user in users:
+            user.replace_input_with(node, adapted)
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        output.args = (
+            tuple(
+                add_call(graph, aten.permute.default, node, list(order)) if order else node
+                for node, order in zip(output.args[0], segment.output_orders(), strict=True)
+            ),
+        )
+
+
+def _promote_types(graph: fx.Graph) -> None:
+    """The exporter's own pass, fed the recorded values so that it need not run every node."""
+    table = type_promotion.TypePromotionTable()
+    promoter = type_promotion._TypePromotionInterpreter(fx.GraphModule({}, fx.Graph()), table)
+    promoter.env = {node: value_of(node) for node in graph.nodes}
+    for node in list(graph.nodes):
+        if not is_scalar(node) and (rule := type_promotion.get_type_promotion_rule(node, table)):
+            promoter._maybe_promote_node(node, rule)
+
+
+def _size(node: fx.Node, axis: int) -> Any:
+    size = shape_of(node)[axis]
+    rank = value_of(node).dim()
+    return (
+        size
+        if isinstance(size, int)
+        else add_call(node.graph, aten.sym_size.int, node, axis % rank)
+    )
+
+
+# Copies: ONNX has no strides, so a copy changes nothing.
+
+
+def _operand(node: fx.Node) -> fx.Node:
+    return node.args[0]
+
+
+def _operand_if_same_shape(node: fx.Node) -> fx.Node | None:
+    return node.args[0] if shape_of(node.args[0]) == shape_of(node) else None
+
+
+_COPIES: dict[Any, Rewrite] = {
+    aten.clone.default: _operand,
+    aten.alias.default: _operand,
+    aten.lift_fresh_copy.default: _operand,
+    aten.expand.default: _operand_if_same_shape,
+    aten.slice.Tensor: _operand_if_same_shape,
+}
+
+
+# Products: torch flattens the batch axes around each one, which would hide attention, and a
+# product's epilogue, behind Reshapes.
+
+
+def _unflattened(node: fx.Node, kept: int) -> fx.Node | None:
+    """The tensor whose leading axes this node flattens, leaving the last ``kept`` alone."""
+    if node.target is not aten.view.default:
+        return None
+    source = node.args[0]
+    fits = value_of(source).dim() > kept and shape_of(source)[-kept:] == shape_of(node)[-kept:]
+    return source if fits else None
+
+
+def _flattened(node: fx.Node, kept: int) -> fx.Node:
+    return node.graph.call_function(
+        aten.view.default, (node, [-1, *(_size(node, axis) for axis in range(-kept, 0))])
+    )
+
+
+def _product(node: fx.Node) -> fx.Node | None:
+    *bias, left, right = node.args
+    rows = _unflattened(left, 1)
+    if rows is None or node.kwargs or (bias and value_of(bias[0]).dim() != 1):
+        return None
+    result = _matmul(rows, right)
+    if bias:
+        result = add_call(node.graph, aten.add.Tensor, result, bias[0])
+    return _like(node, _flattened(result, 1))
+
+
+def _batched_product(node: fx.Node) -> fx.Node | None:
+    left, right = (_unflattened(operand, 2) for operand in node.args)
+    if left is None or right is None or shape_of(left)[:-2] != shape_of(right)[:-2]:
+        return None
+    return _like(node, _flattened(_matmul(left, right), 2))
+
+
+def _matmul(left: fx.Node, right: fx.Node) -> fx.Node:
+    node = left.graph.call_function(aten.matmul.default, (left, right))
+    rows = value_of(left)
+    node.meta["val"] = rows.new_empty((*rows.shape[:-1], value_of(right).shape[-1]))
+    return node
+
+
+def _like(original: fx.Node, replacement: fx.Node) -> fx.Node:
+    replacement.meta["val"] = value_of(original)
+    return replacement
+
+
+_PRODUCTS: dict[Any, Rewrite] = {
+    aten.mm.default: _product,
+    aten.addmm.default: _product,
+    aten.bmm.default: _batched_product,
+}
+
+
+# Views: two in a row are one, or none.
+
+
+def _merge_views(node: fx.Node) -> fx.Node | None:
+    if node.args[0].target is aten.view.default:
+        node.update_arg(0, node.args[0].args[0])
+    return _operand_if_same_shape(node)
+
+
+def _merge_permutations(node: fx.Node) -> fx.Node | None:
+    source, order = node.args[0], _positive(node.args[1])
+    if source.target is aten.permute.default:
+        first = _positive(source.args[1])
+        source, order = source.args[0], [first[axis] for axis in order]
+    node.args = (source, order)
+    return source if order == sorted(order) else None
+
+
+def _positive(order: Sequence[int]) -> list[int]:
+    return [axis % len(order) for axis in order]
+
+
+_VIEWS: dict[Any, Rewrite] = {
+    aten.view.default: _merge_views,
+    aten.permute.default: _merge_permutations,
+}

@@ -1,0 +1,169 @@
+"""Calls one segment: finds its session, and lays tensors out on the way in and out."""
+
+from __future__ import annotations
+
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from omep.errors import OmepError, OmepWarning
+from omep.torch._metrics import GraphFacts, count_fallback
+from omep.torch._partition import Port, Segment
+from omep.torch._sessions import Session, open_session, shared_session
+from omep.torch._settings import Settings
+from omep.torch._store import ExportedModel
+from omep.torch._values import inverse
+
+
+@dataclass
+class _Frozen:
+    """A session that holds one module's weights."""
+
+    session: Session
+    threads: int
+    #: The inputs that it holds, their stamps at that time, and the inputs that it takes.
+    held: list[int]
+    stamps: list[tuple[int, int]]
+    fed: list[int]
+    calls: int = 0
+
+
+class SegmentRunner:
+    def __init__(
+        self,
+        segment: Segment,
+        model: ExportedModel,
+        settings: Settings,
+        facts: GraphFacts,
+        weights: Collection[fx.Node],
+    ) -> None:
+        self._model = model
+        self._settings = settings
+        self._facts = facts
+        self._graph = segment.graph
+        for node in self._graph.nodes:
+            node.meta = {}
+        self._adapters = [
+            (index, _adapter(port))
+            for index, port in enumerate(segment.ports())
+            if port != Port("tensor")
+        ]
+        self._reorders = [
+            (index, inverse(order)) for index, order in enumerate(segment.output_orders()) if order
+        ]
+        self._weights = [index for index, node in enumerate(segment.inputs) if node in weights]
+        #: By the identity of the weights: modules of one class share their compiled graph.
+        self._frozen: dict[tuple[int, ...], _Frozen] = {}
+        self._shared: tuple[int, Session] | None = None
+        self._broken: str | None = None
+
+    def run(self, *args: Any) -> Sequence[Tensor]:
+        if self._broken:
+            return self._run_in_torch(args, self._broken)
+        tensors = list(args)
+        for index, adapt in self._adapters:
+            tensors[index] = adapt(tensors[index])
+        try:
+            if self._weights:
+                frozen = self._frozen_session(args, tensors)
+                session, tensors = frozen.session, [tensors[index] for index in frozen.fed]
+            else:
+                session = self._shared_session()
+        except OmepError:
+            raise
+        except Exception as error:
+            self._give_up(error)
+            return self.run(*args)
+        try:
+            results = session.run(tensors)
+        except Exception as error:
+            reason = f"the run failed: {_first_line(error)}"
+        else:
+            for index, order in self._reorders:
+                results[index] = results[index].permute(order)
+            return results
+        # A segment is pure. If the input is bad, torch now raises what it would in eager mode.
+        return self._run_in_torch(args, reason)
+
+    def _run_in_torch(self, args: Sequence[Any], reason: str) -> Sequence[Tensor]:
+        interpreter = fx.Interpreter(torch.nn.Module(), graph=self._graph)
+        interpreter.extra_traceback = False
+        results: Sequence[Tensor] = interpreter.run(*args)
+        count_fallback(self._facts, "a whole segment", reason)
+        return results
+
+    def _give_up(self, error: Exception) -> None:
+        if self._settings.options.on_error == "raise":
+            raise error
+        self._broken = f"its session could not be made: {_first_line(error)}"
+        warnings.warn(f"A graph runs in torch, as {self._broken}", OmepWarning, stacklevel=2)
+
+    def _shared_session(self) -> Session:
+        threads = torch.get_num_threads()
+        shared = self._shared
+        if shared is None or shared[0] != threads:
+            shared = self._shared = threads, self._open(threads, {})
+        return shared[1]
+
+    def _frozen_session(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> _Frozen:
+        key = tuple([id(args[index]) for index in self._weights])
+        threads = torch.get_num_threads()
+        frozen = self._frozen.get(key)
+        if frozen is None:
+            held = self._weights
+            for index in held:
+                weakref.finalize(args[index], _forget, weakref.ref(self), key).atexit = False
+        else:
+            held, stamps = frozen.held, _stamps(args, frozen.held)
+            if stamps == frozen.stamps and threads == frozen.threads:
+                frozen.calls += 1
+                return frozen
+            if frozen.calls == 0:
+                # What changes from one call to the next is state, and not worth packing.
+                changes = zip(held, stamps, frozen.stamps, strict=True)
+                held = [index for index, now, then in changes if now == then]
+        session = self._open(threads, {self._model.inputs[index]: tensors[index] for index in held})
+        fed = sorted(set(range(len(args))) - set(held))
+        frozen = self._frozen[key] = _Frozen(session, threads, held, _stamps(args, held), fed)
+        return frozen
+
+    def _open(self, threads: int, constants: Mapping[str, Tensor]) -> Session:
+        start = time.perf_counter()
+        content, settings = self._model.content, self._settings.session
+        if constants:
+            session = open_session(content, settings, threads, constants)
+        else:
+            session = shared_session(content, settings, threads)
+        self._facts.add_session(content, session.runner, session.report)
+        self._facts.compile_seconds += time.perf_counter() - start
+        return session
+
+
+def _forget(runner: weakref.ref[SegmentRunner], key: tuple[int, ...]) -> None:
+    if alive := runner():
+        alive._frozen.pop(key, None)
+
+
+def _stamps(args: Sequence[Tensor], indices: Sequence[int]) -> list[tuple[int, int]]:
+    """What an assignment or an in-place write changes. Inference tensors count no writes."""
+    tensors = [args[index] for index in indices]
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+
+
+def _adapter(port: Port) -> Callable[[Any], Tensor]:
+    if port.kind == "size":
+        return lambda size: torch.empty(size, 0, dtype=torch.float32, device="cpu")
+    if port.kind == "number":
+        types = {bool: torch.bool, int: torch.int64, float: torch.float32}
+        return lambda number: torch.tensor(number, dtype=types.get(type(number)), device="cpu")
+    return lambda tensor: tensor.permute(port.order)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,143 @@
+"""Sessions that take and return torch tensors without copying them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.capi._pybind_state import OrtValue
+from torch import Tensor
+
+import omep
+from omep.graph.model import DType
+from omep.options import PROVIDER_NAME
+from omep.report import Report
+from omep.torch._aten_nodes import ATEN_DOMAIN, init_aten_op_executor
+from omep.torch._settings import SessionSettings
+
+_FATAL_ONLY = 4
+_SESSIONS_IN_MEMORY = 512
+#: Shape inference reads small constants, and can only if the model itself holds them.
+_LARGEST_INLINE_CONSTANT = 256
+
+
+@dataclass(frozen=True)
+class Session:
+    #: From row-major inputs to fresh outputs.
+    run: Callable[[Sequence[Tensor]], list[Tensor]]
+    #: What runs the nodes that no region holds.
+    runner: str
+    #: ``None`` unless omep's provider is in the session.
+    report: Report | None = None
+    #: What must outlive the session.
+    held: Any = None
+
+
+@functools.lru_cache(_SESSIONS_IN_MEMORY)
+def shared_session(content: bytes, settings: SessionSettings, threads: int) -> Session:
+    return open_session(content, settings, threads, {})
+
+
+def open_session(
+    content: bytes, settings: SessionSettings, threads: int, constants: Mapping[str, Tensor]
+) -> Session:
+    """The inputs that ``constants`` names become weights, and ``run`` takes the others."""
+    if settings.reference:
+        return _reference_session(content, constants)
+    options = _session_options(settings, threads)
+    weights: dict[str, onnxruntime.OrtValue] = {}
+    if constants:
+        content, weights = _freeze(content, constants)
+        options.add_external_initializers(list(weights), list(weights.values()))
+    providers = [(name, dict(pairs)) for name, pairs in settings.providers]
+    if ATEN_DOMAIN.encode() in content:
+        init_aten_op_executor()
+    ours = PROVIDER_NAME in dict(providers)
+    make = omep.InferenceSession if ours else onnxruntime.InferenceSession
+    session = make(content, options, providers=providers, enable_fallback=0)
+    report = session.report() if ours else None
+    return Session(_tensor_call(session), "onnxruntime", report, (session, weights))
+
+
+def _session_options(settings: SessionSettings, threads: int) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Idle threads of either library spin, on the cores that the other then needs. So compiled
+    # code runs on torch's own threads, and ONNX Runtime's go to sleep when a run ends.
+    options.add_session_config_entry("omep.thread_pool", "openmp")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A pattern is kept for each shape ever seen, and the arena already reuses memory.
+    options.enable_mem_pattern = False
+    options.log_severity_level = _FATAL_ONLY
+    if not settings.ort_optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _tensor_call(session: Any) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Tensors cross by DLPack: ``Tensor.numpy`` would forbid the caller to resize them ever after.
+
+    The Python layers of both libraries are passed by, as they cost more than a small graph does.
+    """
+    inputs = [value.name for value in session.get_inputs()]
+    outputs = [value.name for value in session.get_outputs()]
+    run, run_options = session._sess.run_with_ort_values, onnxruntime.RunOptions()
+    run_options.log_severity_level = _FATAL_ONLY
+    to_capsule, to_value, to_tensor = (
+        torch._C._to_dlpack,
+        OrtValue.from_dlpack,
+        torch._C._from_dlpack,
+    )
+
+    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+        values = map(to_value, map(to_capsule, map(Tensor.contiguous, tensors)))
+        results: list[Tensor] = run(
+            dict(zip(inputs, values, strict=True)), outputs, run_options
+        ).to_dlpacks(to_tensor)
+        return results
+
+    return call
+
+
+def _freeze(content: bytes, constants: Mapping[str, Tensor]) -> tuple[bytes, dict[str, Any]]:
+    """The model with these inputs as initializers, and the data of the large ones."""
+    import onnx
+
+    model = onnx.load_from_string(content)
+    inputs = [value for value in model.graph.input if value.name not in constants]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    weights = {}
+    for name, tensor in constants.items():
+        array = _array(tensor)
+        if array.size <= _LARGEST_INLINE_CONSTANT:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            continue
+        stub = model.graph.initializer.add(name=name, dims=array.shape, data_type=DType.of(array))
+        stub.data_location = onnx.TensorProto.EXTERNAL
+        stub.external_data.add(key="location", value="in-memory")
+        weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    return model.SerializeToString(), weights
+
+
+def _array(tensor: Tensor) -> Any:
+    return np.from_dlpack(tensor.detach().contiguous())
+
+
+def _reference_session(content: bytes, constants: Mapping[str, Tensor]) -> Session:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(content)
+    names = [name for name in evaluator.input_names if name not in constants]
+    weights = {name: _array(tensor) for name, tensor in constants.items()}
+
+    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+        feeds = weights | dict(zip(names, map(_array, tensors), strict=True))
+        return [torch.from_numpy(np.array(a, order="C")) for a in evaluator.run(None, feeds)]
+
+    return Session(call, "onnx.reference")
