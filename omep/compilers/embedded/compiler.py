@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from omep.compilers.embedded.target import CHOICES, Target
 from omep.compilers.interface import Compiler, Survey
 from omep.compilers.manifest import Manifest
+from omep.errors import OmepWarning
 from omep.graph.model import Graph
 from omep.hashing import digest
 from omep.native.cache import open_cache
@@ -35,10 +37,17 @@ class EmbeddedCompiler(Compiler):
         self._options = options
         choices = dict(options.kernel_choices)
         self._target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
+        if options.precision == "bf16" and not self._target.multiplies_in_bf16:
+            message = "precision=bf16 needs a CPU with AVX-512 BF16, so this one runs in fp32"
+            warnings.warn(message, OmepWarning, stacklevel=1)
 
     def identity(self) -> str:
         target = self._target
-        facts = (*target.flags, target.precision, repr(sorted(target.choices.items())))
+        facts = (
+            *target.flags,
+            repr(target.multiplies_in_bf16),
+            repr(sorted(target.choices.items())),
+        )
         return digest(_own_source(), toolchain_identity(), *facts)
 
     def choices(self) -> Mapping[str, Sequence[str]]:

@@ -39,6 +39,25 @@ class Target:
         """The columns of a register tile."""
         return self.lanes * self.tile_vectors
 
+    @property
+    def is_native(self) -> bool:
+        """Whether vectors are as wide as the CPU's, so that its own instructions apply."""
+        return self.lanes * 4 == self.cpu.vector_bytes
+
+    @property
+    def has_byte_dots(self) -> bool:
+        """Whether one instruction sums four products of bytes exactly."""
+        return (
+            self.is_native
+            and ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.cpu.features
+        )
+
+    @property
+    def multiplies_in_bf16(self) -> bool:
+        """The choice ``bf16=emulated`` lets any host test the arithmetic."""
+        is_able = self.is_native and "avx512bf16" in self.cpu.features
+        return self.precision == "bf16" and (is_able or self.choices.get("bf16") == "emulated")
+
     def _number(self, choice: str, default: int) -> int:
         value = self.choices.get(choice, "auto")
         return default if value == "auto" else int(value)

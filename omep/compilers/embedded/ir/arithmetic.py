@@ -112,6 +112,11 @@ def cast(expr: Expr, dtype: DType) -> Expr:
     return Compute("cast", dtype, (expr,))
 
 
+def bitcast(expr: Expr, dtype: DType) -> Expr:
+    """The same bits, as another type of the same width."""
+    return Compute("bitcast", dtype, (expr,))
+
+
 def compute(op: str, *operands: Expr | float) -> Expr:
     """Apply an operation of the renderer's table. A number takes the other operands' type."""
     typed = operands[1:] if op == "where" else operands

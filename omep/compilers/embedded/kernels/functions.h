@@ -61,7 +61,7 @@ INLINE vf32 log_f32(vf32 x) {
                                 3.333395023e-1f, -4.999999161e-1f);
   const vf32 result = whole * LN2_HIGH + (rest + (curve * (rest * rest) + whole * LN2_LOW));
   const vf32 special = x == 0.f ? (vf32)-INFINITY : x < 0.f ? (vf32)NAN : x;
-  return (x > 0.f) & (x < INFINITY) ? result : special;
+  return ((x > 0.f) & (x < INFINITY)) ? result : special;
 }
 
 /* The quotients below reach 1 at their bounds, so that Gelu of a large negative value is 0. */

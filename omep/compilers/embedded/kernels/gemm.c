@@ -27,6 +27,7 @@ omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit) {
 void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_unit,
                          void (*method)(const void *plan, int64_t unit)) {
   const omep_gemm_args *g = plan.gemm;
+  if (g->batches == 0 || g->rows == 0 || g->columns == 0) return;
   /* Few rows still have to wait for all of B. */
   const double cycles = (double)g->batches * max_size(g->rows, TILE_ROWS) *
                         round_up(g->columns, LANES) * (g->depth + 8) / (2 * LANES);
@@ -48,8 +49,8 @@ void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_u
   omep_parallel(rt, method, &plan, units, (int64_t)(cycles / units) + 1);
 }
 
-void omep_gemm_strips(omep_strip strip, const omep_gemm_block *block, int64_t ahead_bytes,
-                      const omep_loop *epilogue) {
+void omep_gemm_strips(omep_strip_function *multiply, omep_strip strip, const omep_gemm_block *block,
+                      int64_t ahead_bytes, const omep_loop *epilogue) {
   const int64_t prefetches = max_size(strip.depth / STEPS_PER_PREFETCH, 1);
   const int64_t strips = ceil_div(block->rows, TILE_ROWS);
   strip.ahead_step = min_size(ceil_div(ahead_bytes, strips * prefetches), 64);
@@ -57,7 +58,7 @@ void omep_gemm_strips(omep_strip strip, const omep_gemm_block *block, int64_t ah
     rows = strip_rows(block->rows - row);
     /* A block of A that is small beside the block of B is still in the cache. */
     strip.a_below = block->rows > BLOCK_ROWS / 2 ? rows * strip.a_row : 0;
-    omep_strip_packed(&strip, rows, block->columns);
+    multiply(&strip, rows, block->columns);
     if (epilogue) {
       omep_finish(epilogue, strip.c, strip.c_row, block->row + row, rows, block->column,
                   block->columns);
@@ -89,7 +90,7 @@ static void multiply_packed(const void *context, int64_t unit) {
         .ahead = (const char *)(is_last ? next_unit : block.b + (k + depth) * PANEL),
         .ahead_panel = g->depth * PANEL * sizeof(float),
     };
-    omep_gemm_strips(strip, &block, plan->block_depth * PANEL * sizeof(float),
+    omep_gemm_strips(plan->multiply, strip, &block, plan->block_depth * PANEL * sizeof(float),
                      is_last ? &g->epilogue : 0);
     k += depth;
   } while (k < g->depth);
@@ -122,18 +123,19 @@ static void multiply_one_row(const void *context, int64_t unit) {
   omep_finish(&g->epilogue, block.c, 0, block.row, 1, block.column, block.columns);
 }
 
-int omep_gemm(omep_runtime *rt, const omep_gemm_args *g) {
-  if (g->batches == 0 || g->rows == 0 || g->columns == 0) return OMEP_OK;
-  if (!g->b_is_packed) return omep_gemm_unpacked(rt, g);
-  omep_gemm_plan plan = {g, .block_rows = BLOCK_ROWS};
-  if (g->rows == 1) {
-    plan.block_columns = g->columns;
-    omep_gemm_in_blocks(rt, plan, STREAMS * PANEL, multiply_one_row);
-    return OMEP_OK;
-  }
+int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_strip_function *multiply) {
+  omep_gemm_plan plan = {g, .block_rows = BLOCK_ROWS, .multiply = multiply};
   plan.block_depth = even_part(g->depth, GEMM_BLOCK_DEPTH, 16);
   plan.block_columns = GEMM_BLOCK_FLOATS / plan.block_depth / (g->rows <= FEW_ROWS ? 2 : 1);
   plan.block_columns = min_size(plan.block_columns, 512);
   omep_gemm_in_blocks(rt, plan, PANEL, multiply_packed);
+  return OMEP_OK;
+}
+
+int omep_gemm(omep_runtime *rt, const omep_gemm_args *g) {
+  if (g->batches == 0 || g->rows == 0 || g->columns == 0) return OMEP_OK;
+  if (!g->b_is_packed) return omep_gemm_unpacked(rt, g);
+  if (g->rows > 1) return omep_gemm_packed(rt, g, omep_strip_packed);
+  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, 1, g->columns}, STREAMS * PANEL, multiply_one_row);
   return OMEP_OK;
 }

@@ -31,6 +31,7 @@ typedef struct {
   int64_t row_blocks, column_blocks;
   /* A packed once for all units, where a method needs that. */
   const float *packed_a;
+  omep_strip_function *multiply;
 } omep_gemm_plan;
 
 /* One unit: a block of C, with the matrices moved to its corner. */
@@ -45,13 +46,16 @@ void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_u
                          void (*method)(const void *plan, int64_t unit));
 omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit);
 
+/* For a packed B, whose words and A's are whatever `multiply` takes them for. */
+int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *args, omep_strip_function *multiply);
+
 /* The methods for a B that arrives at run time. */
 int omep_gemm_unpacked(omep_runtime *rt, const omep_gemm_args *args);
 
 /* Multiplies every strip of A by one block of packed B. While it does so it fetches `ahead_bytes`
  * for each panel from `strip.ahead`, and it runs the epilogue if that is not null. */
-void omep_gemm_strips(omep_strip strip, const omep_gemm_block *block, int64_t ahead_bytes,
-                      const omep_loop *epilogue);
+void omep_gemm_strips(omep_strip_function *multiply, omep_strip strip, const omep_gemm_block *block,
+                      int64_t ahead_bytes, const omep_loop *epilogue);
 
 /* A block of B takes this many floats, well within the L2 cache. */
 #define GEMM_BLOCK_FLOATS (OMEP_BLOCK_BYTES / 4)

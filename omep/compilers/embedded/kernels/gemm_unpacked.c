@@ -32,7 +32,7 @@ static void multiply_packing(const void *context, int64_t unit) {
         .ahead = (const char *)packed,
     };
     k += depth;
-    omep_gemm_strips(strip, &block, 0, k == g->depth ? &g->epilogue : 0);
+    omep_gemm_strips(omep_strip_packed, strip, &block, 0, k == g->depth ? &g->epilogue : 0);
   } while (k < g->depth);
 }
 
@@ -56,7 +56,7 @@ static void multiply_swapped(const void *context, int64_t unit) {
         .depth = min_size(plan->block_depth, g->depth - k), .accumulate = k > 0,
         .ahead = ahead, .ahead_panel = share,
     };
-    omep_gemm_strips(strip, &turned, share, 0);
+    omep_gemm_strips(omep_strip_packed, strip, &turned, share, 0);
   }
   omep_transpose_block(block.c, g->c_row, transposed, width, block.columns, g->rows);
   omep_finish(&g->epilogue, block.c, g->c_row, block.row, g->rows, block.column, block.columns);

@@ -32,10 +32,12 @@ typedef struct {
   int64_t a_below;
 } omep_strip;
 
-/* For a_step 1 and b_step PANEL. `rows` is from 1 to TILE_ROWS. */
-void omep_strip_packed(const omep_strip *strip, int64_t rows, int64_t columns);
+/* `rows` is from 1 to TILE_ROWS. */
+typedef void omep_strip_function(const omep_strip *strip, int64_t rows, int64_t columns);
+/* For a_step 1 and b_step PANEL. */
+omep_strip_function omep_strip_packed;
 /* For any steps. It does not prefetch. */
-void omep_strip_strided(const omep_strip *strip, int64_t rows, int64_t columns);
+omep_strip_function omep_strip_strided;
 
 /* The height of the next strip, such that none is left with too few rows to hide latency. */
 INLINE int64_t strip_rows(int64_t left) {

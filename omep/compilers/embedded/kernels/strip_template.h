@@ -1,5 +1,13 @@
-/* The body of omep_strip_packed and omep_strip_strided. Define STRIP_NAME and STRIP_IS_PACKED. */
+/* The body of each omep_strip_function. Define STRIP_NAME and STRIP_IS_PACKED. Where the 32-bit
+ * words are not floats, also define what it means to multiply and to add them. */
 #include "strip.h"
+
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(sum, a, b) ((sum) + (a) * (b))
+#endif
+#ifndef ADD
+#define ADD(a, b) ((a) + (b))
+#endif
 
 #define STEPS_PER_ROUND 4
 
@@ -12,7 +20,7 @@ INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, cons
   UNROLL for (int row = 0; row < rows; row++) {
     const vf32 scale = a[row][k];
     UNROLL for (int v = 0; v < vectors; v++) {
-      vf32 sum = sums[row][v] + scale * row_of_b[v];
+      vf32 sum = MULTIPLY_ADD(sums[row][v], scale, row_of_b[v]);
       PIN(sum);
       sums[row][v] = sum;
     }
@@ -72,7 +80,7 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
     if (strip->accumulate) {
       UNROLL for (int row = 0; row < rows; row++) {
         UNROLL for (int v = 0; v < vectors; v++) {
-          sums[row][v] += load_f32(c + row * c_row + v * LANES, LANES);
+          sums[row][v] = ADD(sums[row][v], load_f32(c + row * c_row + v * LANES, LANES));
         }
       }
     }
@@ -113,7 +121,7 @@ static __attribute__((noinline)) void multiply_last_panel(omep_strip last, int64
     float *c = last.c + row * last.c_row;
     FOR_VECTORS(i, 0, columns, {
       const vf32 sum = load_f32(whole[row] + i, LANES);
-      store_f32(c + i, n, last.accumulate ? sum + load_f32(c + i, n) : sum);
+      store_f32(c + i, n, last.accumulate ? ADD(sum, load_f32(c + i, n)) : sum);
     })
   }
 }

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.expr import Compute, Const
+from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ops.narrow import Quantised, bf16_product, quantised_product
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -28,6 +32,8 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     depth = b.require_equal(left.shape[-1], right.shape[-2], "the inner sizes")
     batch = b.broadcast_shape(left.shape[:-2], right.shape[:-2])
     shape = (*batch, left.shape[-2], right.shape[-1])
+    if right.rank == 2 and (narrow := _narrow_product(b, left, right)):
+        return narrow
     work = sym.hint(sym.product(shape) * depth)
     if left.dtype != DType.FLOAT32:
         b.gain -= work * _LOOP_LOSS
@@ -50,6 +56,19 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     return result.map("mul", left_factor * right_factor)
 
 
+def _narrow_product(b: Builder, left: Tensor, right: Tensor) -> Tensor | None:
+    """With a matrix of weights, in fewer bits than float32 where the model or the user asks."""
+    if left.dtype != DType.FLOAT32 or any(x.buffer.weight is None for x in loads(right.expr)):
+        return None
+    inputs, weights = Quantised.behind(left), Quantised.behind(right)
+    if inputs and weights and inputs.is_uniform_along(-1) and weights.is_uniform_along(0):
+        return quantised_product(b, inputs, weights)
+    if b.target.multiplies_in_bf16:
+        b.gain += sym.hint(left.count * right.shape[1]) * _KERNEL_GAIN
+        return bf16_product(b, left, right)
+    return None
+
+
 def matmul_of_views(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     # Heads that lie side by side in the right operand will be wanted side by side again.
     order = right.memory_order()
@@ -70,18 +89,22 @@ def _matmul_as_loop(b: Builder, left: Tensor, right: Tensor, shape: tuple[sym.Si
     return b.in_memory(total.arranged([*range(len(space) - 2), len(space) - 1]))
 
 
-@operator("MatMul", reads=Reads.MEMORY)
-def lower_matmul(b: Builder, op: Operation) -> Tensor:
-    left, right = op[0], op[1]
+def with_vectors_as_matrices(
+    multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor
+) -> Tensor:
     if left.rank == 0 or right.rank == 0:
         raise UnsupportedError("an operand is a scalar")
-    result = matmul(
-        b,
+    result = multiply(
         left.arranged([None, 0]) if left.rank == 1 else left,
         right.arranged([0, None]) if right.rank == 1 else right,
     )
     dropped = [result.rank - 2] * (left.rank == 1) + [result.rank - 1] * (right.rank == 1)
     return result.arranged([axis for axis in range(result.rank) if axis not in dropped])
+
+
+@operator("MatMul", reads=Reads.MEMORY)
+def lower_matmul(b: Builder, op: Operation) -> Tensor:
+    return with_vectors_as_matrices(functools.partial(matmul, b), op[0], op[1])
 
 
 @operator("Gemm", reads=Reads.MEMORY)

@@ -148,10 +148,11 @@ class Driver:
             case Mapping():
                 pairs = (f".{k} = {self.field(v)}" for k, v in value.items() if v is not None)
                 return f"{{{', '.join(pairs)}}}"
-            case Tensor():
-                return self.pointer(value)
-            case Out():
-                return self.pointer(value.tensor)
+            case Tensor() | Out():
+                # A kernel may take the elements for words of another type.
+                return (
+                    f"(void *)({self.pointer(value.tensor if isinstance(value, Out) else value)})"
+                )
             case Epilogue():
                 return self.closure(value.value, None)
             case tuple():

@@ -77,6 +77,8 @@ def operation(node: Compute, operands: list[str]) -> str:
     name = element_type(source)
     if node.op == "cast":
         return _cast(operands[0], source, node.dtype)
+    if node.op == "bitcast":
+        return f"({vector_type(node.dtype)}){operands[0]}"
     if node.op in _OPERATIONS:
         return _OPERATIONS[node.op].format(*operands, T=name)
     if node.op in _VECTOR_FUNCTIONS and source == DType.FLOAT32:

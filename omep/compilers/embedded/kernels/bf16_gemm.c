@@ -1,0 +1,12 @@
+#include "bf16_gemm.h"
+
+#include "dots.h"
+
+#define STRIP_NAME omep_bf16_strip
+#define STRIP_IS_PACKED true
+#define MULTIPLY_ADD(sum, a, b) dot_bf16(sum, (vi32)(a), (vi32)(b))
+#include "strip_template.h"
+
+int omep_bf16_gemm(omep_runtime *rt, const omep_bf16_gemm_args *args) {
+  return omep_gemm_packed(rt, args, STRIP_NAME);
+}

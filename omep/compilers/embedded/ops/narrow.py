@@ -1,0 +1,144 @@
+"""Products of 8-bit and 16-bit elements.
+
+Neighbours along the depth share a 32-bit word. The GEMM kernel moves such words exactly as it
+moves floats, and only its innermost instruction differs.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.arithmetic import bitcast, cast, compute, constant
+from omep.compilers.embedded.ir.calls import pack
+from omep.compilers.embedded.ir.expr import Compute, Expr
+from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ops.sliding import zero_padded
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+BYTES = (DType.UINT8, DType.INT8)
+
+#: Microseconds for a multiply-add: saved where there is an instruction for it, else lost.
+_GAIN, _LOSS = 3e-7, 3e-5
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """``(values - zero) * scale``. The int32 zero and the scale range over the values' space."""
+
+    values: Tensor
+    zero: Expr
+    scale: Expr
+
+    @property
+    def centred(self) -> Tensor:
+        return Tensor(self.values.shape, cast(self.values.expr, DType.INT32)).map("sub", self.zero)
+
+    @property
+    def real(self) -> Tensor:
+        return Tensor(self.values.shape, cast(self.centred.expr, DType.FLOAT32)).map(
+            "mul", self.scale
+        )
+
+    @classmethod
+    def behind(cls, x: Tensor) -> Quantised | None:
+        """The bytes that a tensor was dequantised from, if it was."""
+        match x.expr:
+            case Compute(op="mul", children=(Compute(op="cast", children=(centred,)), scale)):
+                zero: Expr = constant(DType.INT32, 0)
+                if isinstance(centred, Compute) and centred.op == "sub":
+                    centred, zero = centred.children
+                if isinstance(centred, Compute) and centred.op == "cast":
+                    (values,) = centred.children
+                    if values.dtype in BYTES and centred.dtype == DType.INT32:
+                        return cls(Tensor(x.shape, values), zero, scale)
+        return None
+
+    def is_uniform_along(self, *axes: int) -> bool:
+        return (self.zero.axes | self.scale.axes).isdisjoint(a % self.values.rank for a in axes)
+
+    def beside_product(self, part: Expr, rank: int) -> Expr:
+        """The zero or the scale of a right-hand matrix, over a product of this rank."""
+        return Tensor(self.values.shape, part).arranged([*[None] * (rank - 1), 1]).expr
+
+
+def _word_product(b: Builder, kernel: str, left: Tensor, right: Tensor, result: DType) -> Tensor:
+    """The left has any rank and a narrow type. The right is a matrix of int32 that fit it."""
+    depth, columns = right.shape
+    bits = 8 * left.dtype.numpy.itemsize
+    group = 32 // bits
+    words = sym.ceildiv(depth, group)
+    if (spare := words * group - depth) != 0:
+        left = zero_padded(b, left, [*[(0, 0)] * (left.rank - 1), (0, spare)])
+        right = zero_padded(b, right, [(0, spare), (0, 0)])
+    parts = (
+        right.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits).expr
+        for i in range(group)
+    )
+    joined = functools.reduce(functools.partial(compute, "or"), parts)
+    packed, packing = pack(b.dense(Tensor((words, columns), joined)), b.target.panel)
+    b.emit(packing)
+    product = empty(result, (*left.shape[:-1], columns))
+    fields = {"batches": 1, "rows": sym.product(left.shape[:-1]), "columns": columns}
+    fields |= {"depth": words, "a_row": words, "b_is_packed": True, "c_row": columns}
+    b.emit(Call(kernel, {**fields, "a": b.dense(left), "b": packed, "c": Out(product)}, columns))
+    return product
+
+
+def _retyped(x: Quantised, dtype: DType) -> Quantised:
+    """The same numbers, in the other type of byte."""
+    if x.values.dtype == dtype:
+        return x
+    values = Tensor(x.values.shape, cast(x.values.expr, dtype)).map("xor", 128)
+    return Quantised(values, compute("add", x.zero, 128 if dtype == DType.UINT8 else -128), x.scale)
+
+
+def integer_product(b: Builder, left: Quantised, right: Quantised) -> Tensor:
+    """The int32 product with a matrix, zero points taken off. The depths have been checked."""
+    if not (left.is_uniform_along(-1) and right.is_uniform_along(0)):
+        raise UnsupportedError("a zero point changes along the depth")
+    target, rank = b.target, left.values.rank
+    work = sym.hint(left.values.count * right.values.shape[1])
+    is_x86 = target.is_native and "avx2" in target.cpu.features
+    b.gain += work * (_GAIN if is_x86 else -_LOSS)
+    # Without VNNI the byte instructions saturate. ORT uses them for these two types alone.
+    is_as_in_ort = is_x86 and (left.values.dtype, right.values.dtype) == BYTES
+    if not (target.has_byte_dots or is_as_in_ort):
+        shorts = Tensor(left.values.shape, cast(left.centred.expr, DType.INT16))
+        return _word_product(b, "short_gemm", shorts, right.centred, DType.INT32)
+
+    left, right = _retyped(left, DType.UINT8), _retyped(right, DType.INT8)
+    left = Quantised(b.dense(left.values), left.zero, left.scale)
+    weights = Tensor(right.values.shape, cast(right.values.expr, DType.INT32))
+    product = _word_product(b, "byte_gemm", left.values, weights, DType.INT32)
+    nothing = constant(DType.INT32, 0)
+    if left.zero is not nothing:
+        sums = b.in_memory(b.reduce("add", weights, [0])).expr
+        product = product.map("sub", compute("mul", left.zero, right.beside_product(sums, rank)))
+    if right.zero is not nothing:
+        sums = b.in_memory(b.reduce("add", left.centred, [rank - 1])).expr
+        product = product.map("sub", compute("mul", sums, right.beside_product(right.zero, rank)))
+    return product
+
+
+def quantised_product(b: Builder, left: Quantised, right: Quantised) -> Tensor:
+    """The float32 product with a matrix."""
+    product = integer_product(b, left, right)
+    scale = compute("mul", left.scale, right.beside_product(right.scale, product.rank))
+    return Tensor(product.shape, cast(product.expr, DType.FLOAT32)).map("mul", scale)
+
+
+def _bf16_bits(x: Tensor) -> Tensor:
+    """Rounded to the nearest, ties to even."""
+    bits = bitcast(x.expr, DType.INT32)
+    is_odd = compute("and", compute("shift_right", bits, 16), 1)
+    rounded = compute("shift_right", compute("add", compute("add", bits, 0x7FFF), is_odd), 16)
+    return Tensor(x.shape, compute("where", compute("equal", x.expr, x.expr), rounded, 0x7FC0))
+
+
+def bf16_product(b: Builder, left: Tensor, right: Tensor) -> Tensor:
+    halves = Tensor(left.shape, cast(_bf16_bits(left).expr, DType.INT16))
+    return _word_product(b, "bf16_gemm", halves, _bf16_bits(right), DType.FLOAT32)
