@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Mapping
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import constant, cost
 from omep.compilers.embedded.ir.expr import Buffer, Const, Load, Scalar, loads, walk
-from omep.compilers.embedded.ir.steps import Program
+from omep.compilers.embedded.ir.steps import Check, Program
 from omep.compilers.embedded.ir.symbols import DIM, RANK, READ
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, view
 from omep.compilers.embedded.ops.registry import (
@@ -19,6 +20,7 @@ from omep.compilers.embedded.ops.registry import (
 )
 from omep.graph import symbolic as sym
 from omep.graph.model import DType, Graph, Node, TensorType, is_structural
+from omep.graph.symbolic import Size
 
 #: An expression is stored once it has this many nodes, to bound the size of a loop.
 _LARGEST_EXPRESSION = 96
@@ -29,7 +31,12 @@ _NODE_COST, _BYTE_COST = 0.5, 1e-4
 
 
 class GraphLowering:
-    def __init__(self, graph: Graph, builder: Builder) -> None:
+    def __init__(
+        self, graph: Graph, builder: Builder, equal_sizes: Mapping[Size, Check] | None = None
+    ) -> None:
+        self._equal_sizes = equal_sizes or {}
+        #: The symbols that stand for inputs' sizes, in the order in which a run can read them.
+        self.dynamic_sizes: list[Size] = []
         self.graph, self.builder = graph, builder
         self.values: dict[str, Tensor] = {}
         self._inputs = {name: position for position, name in enumerate(graph.inputs)}
@@ -135,12 +142,16 @@ class GraphLowering:
         position = self._inputs.setdefault(name, len(self._inputs))
         b.op_type = f"Input {position} of a compiled region"
         b.require_equal(sym.symbol(RANK, position), len(declared.shape), "ranks", argument=True)
-        shape: list[sym.Size] = []
+        shape: list[Size] = []
         for axis, size in enumerate(declared.shape):
             actual = sym.symbol(DIM, position, axis, typical=_typical_size(declared, axis))
             if isinstance(size, int):
                 shape.append(b.require_equal(actual, size, "sizes", argument=True))
+            elif check := self._equal_sizes.get(actual):
+                b.emit(check)
+                shape.append(check.values[1])
             else:
+                self.dynamic_sizes.append(actual)
                 shape.append(actual)
         buffer = Buffer(dtype, tuple(shape), input=position)
         for offset, element in enumerate(declared.elements or ()):

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping
+
 from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.equalities import equal_input_sizes
+from omep.compilers.embedded.ir.steps import Check
 from omep.compilers.embedded.lowering import GraphLowering
 from omep.compilers.embedded.passes import PASSES
 from omep.compilers.embedded.render.library import Source, render_library
@@ -10,6 +15,7 @@ from omep.compilers.embedded.target import Target
 from omep.compilers.interface import Survey
 from omep.errors import CompileError
 from omep.graph.model import Graph, TensorType
+from omep.graph.symbolic import Size
 
 
 def survey(graph: Graph, target: Target) -> Survey:
@@ -30,13 +36,22 @@ def survey(graph: Graph, target: Target) -> Survey:
     return Survey(refusals, types, gains)
 
 
-def generate(region: Graph, target: Target) -> Source:
-    lowering = GraphLowering(region, Builder(target))
+def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -> GraphLowering:
+    lowering = GraphLowering(region, Builder(target), equal_sizes)
     for node in region.nodes:
         try:
             lowering.lower(node)
         except UnsupportedError as reason:
             raise CompileError(f"{node.op_type}: {reason}") from None
+    return lowering
+
+
+def generate(region: Graph, target: Target) -> Source:
+    lowering = _lowered(region, target, {})
+    if equal_sizes := equal_input_sizes(lowering.builder.steps, lowering.dynamic_sizes):
+        # With more known, a node may turn out unable ever to run. Its check then says so.
+        with contextlib.suppress(CompileError):
+            lowering = _lowered(region, target, equal_sizes)
     program = lowering.program()
     for run_pass in PASSES:
         run_pass(program, target)
