@@ -9,11 +9,14 @@ from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, value
 from omep.compilers.embedded.ir.expr import Const, Expr, dot, loads
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import READ
-from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty
+from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty, replaced
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
+
+#: Rows of a reduction down columns that stay in the cache while each column takes its turn.
+_ROWS_AT_ONCE = 32
 
 
 class UnsupportedError(Exception):
@@ -92,8 +95,25 @@ class Builder:
             pending = pending[: -len(run)]
             shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
             shape[run[-1]] = sym.product(x.shape[axis] for axis in run)
-            x = x.restrided(shape, lambda strides: strides).reduced(op, run[-1])
+            x = x.restrided(shape, lambda strides: strides)
+            is_long = sym.hint(shape[run[-1]]) >= 8 * _ROWS_AT_ONCE
+            if is_long and x.innermost_axis() != run[-1] and not x.expr.has_reduce:
+                x = self._reduce_in_blocks(op, x, run[-1])
+            else:
+                x = x.reduced(op, run[-1])
         return x
+
+    def _reduce_in_blocks(self, op: str, x: Tensor, axis: int) -> Tensor:
+        """Down long columns, so that memory is read once, in order, and by all threads."""
+        blocks = sym.floordiv(x.shape[axis], _ROWS_AT_ONCE)
+        rest = x.sliced(axis, blocks * _ROWS_AT_ONCE, x.shape[axis] - blocks * _ROWS_AT_ONCE)
+        split = x.restrided(
+            (*replaced(x.shape, axis, blocks), _ROWS_AT_ONCE),
+            lambda old: (*replaced(old, axis, old[axis] * _ROWS_AT_ONCE), old[axis]),
+        )
+        partial = self.dense(split.reduced(op, -1).arranged(range(x.rank)), x.memory_order())
+        total = partial.reduced(op, axis)
+        return total if rest.shape[axis] == 0 else total.map(op, rest.reduced(op, axis).expr)
 
     def require(self, condition: Size, message: str, *values: Size, argument: bool = False) -> None:
         """Fail the run unless the condition holds; as InvalidArgument if ``argument`` is set."""

@@ -11,6 +11,7 @@ from omep.native.cpu import Cpu
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "gemm_block_kib": ("auto", "96", "256", "512"),
     "gemm_block_depth": ("auto", "256", "768"),
+    "winograd": ("auto", "off"),
 }
 
 

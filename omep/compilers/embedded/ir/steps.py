@@ -104,6 +104,8 @@ class Call(Step):
     #: Set if the one ``Out`` is a dense matrix of this many columns, and the kernel has a field
     #: ``epilogue``. The loop that reads the matrix may then move into the kernel.
     columns: Size | None = None
+    #: Whether the matrix may become columns of a wider one, whose row is the field ``out_pixel``.
+    takes_row_stride: bool = False
 
     def _values(self) -> Iterator[Any]:
         pending = list(self.fields.values())

@@ -221,6 +221,11 @@ class Tensor:
         """The axes from outermost to innermost, as the widest operand lies in memory."""
         axes = list(range(self.rank))
         plain = [load for load in loads(self.expr) if load.shift is None]
+        spanned = max((len(load.axes) for load in plain), default=0)
+        for load in loads(self.expr):
+            # Of a wider operand that is read at indices, only the contiguous axis is known.
+            if len(load.axes) > spanned and 1 in load.at.strides:
+                return sorted(axes, key=lambda axis: load.at.strides[axis] == 1)
         if not plain:
             return axes
         widest = max(plain, key=_say_in_layout).at

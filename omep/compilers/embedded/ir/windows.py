@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any
 
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
+
+
+class Combination(enum.IntEnum):
+    """What ``kernels/channelwise.h`` makes of a window."""
+
+    WEIGHTED_SUM = 0
+    MAXIMUM = 1
+    SUM = 2
+    DOT_PRODUCT = 3
 
 
 @dataclass(frozen=True)
@@ -24,15 +34,15 @@ class Slide:
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    @property
-    def reach(self) -> Size:
-        """The positions that all windows cover, padding included."""
-        return sym.maximum((self.outputs - 1) * self.stride + self.span, 0)
+    def padding(self, size: Size) -> tuple[Size, Size]:
+        """How far the windows reach out before and after an axis of this size."""
+        end = (self.outputs - 1) * self.stride + self.span - self.pad
+        return sym.maximum(self.pad, 0), sym.maximum(end - size, 0)
 
 
 @dataclass(frozen=True)
 class Windows:
-    #: A view of shape (images, height, width, channels), contiguous along the channels.
+    #: A view of shape (images, height, width, channels).
     images: Tensor
     y: Slide
     x: Slide

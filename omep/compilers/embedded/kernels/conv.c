@@ -4,8 +4,6 @@
 
 #define BLOCK_PIXELS 256
 #define UNITS_PER_THREAD 6
-/* The epilogue runs once this many results are waiting: few calls, on data in the L1 cache. */
-#define EPILOGUE_FLOATS 1024
 
 static float padding[MOST_CHUNK];
 
@@ -36,6 +34,19 @@ INLINE int64_t inner_run(const conv_plan *plan, place at) {
 INLINE const float *window_corner(const omep_windows *in, const float *data, place at) {
   return data + at.image * in->image_step + window_start(&in->y, at.y) * in->y.step +
          window_start(&in->x, at.x) * in->x.step;
+}
+
+/* Points at the next pixels' windows and moves past them, unless one touches padding. */
+static bool point_at_corners(const conv_plan *plan, const float **table, const float *data,
+                             place *at, int64_t height) {
+  const omep_windows *in = &plan->conv->in;
+  place next = *at;
+  ROLLED for (int64_t p = 0; p < height; p++, move_on(&next, in, 1)) {
+    if (inner_run(plan, next) <= 0) return false;
+    table[p] = window_corner(in, data, next);
+  }
+  *at = next;
+  return true;
 }
 
 /* Gives each tap of each pixel a pointer of its own, to the image or to zeros. */
@@ -70,15 +81,15 @@ static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *d
 
   for (int64_t pixel = first, finished = first; pixel < end;) {
     const int64_t height = next_strip(end - pixel, tallest), run = inner_run(plan, at);
-    job->strips = 1;
+    job->strips = 1, job->tap_pixels = 0;
     if (run >= height) {
       const int64_t most = min_size(min_size(run, batch), end - pixel - 3 * tallest);
       if (most >= 2 * tallest) job->strips = most / tallest;
       const float *corner = window_corner(in, data, at);
       UNROLL for (int p = 0; p < MOST_PIXELS; p++) table[p] = corner + p * pixel_step;
-      job->tap_pixels = 0, job->strip_step = height * pixel_step;
+      job->strip_step = height * pixel_step;
       move_on(&at, in, job->strips * height);
-    } else {
+    } else if (!point_at_corners(plan, table, data, &at, height)) {
       point_at_taps(plan, table, data, &at, height);
       job->tap_pixels = MOST_PIXELS;
     }
@@ -127,8 +138,9 @@ static void convolve_block(const void *context, int64_t unit) {
         is_last ? next_unit : panel_offset(layout, group, channel + layout->chunk, column);
     fetch_meanwhile(&job, c->filters + next, layout->taps * layout->chunk * plan->block_columns,
                     end - first);
-    convolve_chunk(plan, &job, c->in.data + group * layout->channels + channel, first, end,
-                   out_column, is_last && can_finish);
+    if (c->channel_step != 1) job.taps *= job.channels, job.channels = 1;
+    const float *data = c->in.data + (group * layout->channels + channel) * c->channel_step;
+    convolve_chunk(plan, &job, data, first, end, out_column, is_last && can_finish);
   }
 }
 
@@ -158,9 +170,12 @@ int omep_conv(omep_runtime *rt, const omep_conv_args *c) {
   plan.conv = c, plan.pixels = output_pixels(in);
   if (plan.pixels == 0) return OMEP_OK;
   plan.inner_y = inner_outputs(&in->y), plan.inner_x = inner_outputs(&in->x);
+  /* Channels that do not adjoin are taken one by one, as taps are. */
+  const int64_t planes = c->channel_step == 1 ? 1 : layout->channels;
   ROLLED for (int64_t i = 0, tap = 0; i < in->y.taps; i++) {
     ROLLED for (int64_t j = 0; j < in->x.taps; j++) {
-      plan.offsets[tap++] = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
+      const int64_t offset = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
+      ROLLED for (int64_t k = 0; k < planes; k++) plan.offsets[tap++] = offset + k * c->channel_step;
     }
   }
   /* Few pixels still have to wait for all the filters. */

@@ -5,12 +5,14 @@
 #include "filters.h"
 #include "window.h"
 
-/* These bound the tables on the stack. ops/convolution.py keeps within them. */
+/* These bound the tables on the stack. ops/convolving.py keeps within them. */
 #define MOST_TAPS 256
 #define MOST_CHUNK 1024
 
 typedef struct {
   omep_windows in;
+  /* If it is not 1, there is one chunk, no padding, and at most MOST_TAPS taps times channels. */
+  int64_t channel_step;
   omep_layout layout;
   const float *filters;
   /* Null, or each group's padded to whole vectors. */

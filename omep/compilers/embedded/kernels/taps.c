@@ -9,7 +9,11 @@ INLINE void multiply_channel(tile_sums sums, const float *const *pixels, int64_t
   UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_f32(filters + v * LANES, LANES);
   UNROLL for (int p = 0; p < height; p++) {
     const vf32 value = pixels[p][k];
-    UNROLL for (int v = 0; v < vectors; v++) sums[p][v] += value * weights[v];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      vf32 sum = sums[p][v] + value * weights[v];
+      PIN(sum);
+      sums[p][v] = sum;
+    }
   }
 }
 
@@ -27,14 +31,20 @@ INLINE void start_sums(tile_sums sums, const omep_taps *job, const float *out, i
   }
 }
 
-INLINE void multiply_tile(omep_taps *job, int64_t strip, int64_t column, int height, int vectors) {
-  const float *filters = job->filters + column * job->taps * job->channels;
-  float *out = job->out + strip * height * job->out_pixel + column;
+INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64_t strip,
+                                     const float *filters, int height, int vectors) {
+  const float *pixels[MOST_PIXELS];
+  UNROLL for (int p = 0; p < height; p++) pixels[p] = job->pixels[p] + strip * job->strip_step;
+  const int64_t *offset = job->offsets, *end = offset + job->taps;
+  ROLLED for (; offset != end; offset++, filters += vectors * LANES) {
+    multiply_channel(sums, pixels, *offset, filters, height, vectors);
+  }
+}
+
+INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t strip, const float *filters,
+                              int height, int vectors) {
   const char *ahead = job->ahead;
   const int64_t ahead_step = job->ahead_step;
-  tile_sums sums;
-  start_sums(sums, job, out, column, height, vectors);
-
   int64_t tap = 0;
   ROLLED do {
     const float *pixels[MOST_PIXELS];
@@ -54,8 +64,19 @@ INLINE void multiply_tile(omep_taps *job, int64_t strip, int64_t column, int hei
       multiply_channel(sums, pixels, k, filters, height, vectors);
     }
   } while (++tap < job->taps);
-
   job->ahead = ahead;
+}
+
+INLINE void multiply_tile(omep_taps *job, int64_t strip, int64_t column, int height, int vectors) {
+  const float *filters = job->filters + column * job->taps * job->channels;
+  float *out = job->out + strip * height * job->out_pixel + column;
+  tile_sums sums;
+  start_sums(sums, job, out, column, height, vectors);
+  if (job->channels == 1 && job->tap_pixels == 0) {
+    multiply_single_channels(sums, job, strip, filters, height, vectors);
+  } else {
+    multiply_channels(sums, job, strip, filters, height, vectors);
+  }
   const int64_t out_pixel = job->out_pixel;
   UNROLL for (int p = 0; p < height; p++, out += out_pixel) {
     UNROLL for (int v = 0; v < vectors; v++) store_f32(out + v * LANES, LANES, sums[p][v]);

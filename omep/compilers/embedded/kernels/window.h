@@ -4,6 +4,9 @@
 
 #include "common.h"
 
+/* An epilogue runs once this many results are waiting: few calls, on data in the L1 cache. */
+#define EPILOGUE_FLOATS 1024
+
 /* Tap t of output o reads position o * stride + t * dilation - pad, if that is below `size`. */
 typedef struct {
   int64_t size, outputs, taps, stride, dilation, pad;

@@ -1,13 +1,16 @@
-"""What convolutions and pools share: their attributes, and the channels-last layout."""
+"""What operators on images share: their attributes, padding, and the channels-last layout."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import constant
-from omep.compilers.embedded.ir.tensor import Tensor, empty
-from omep.compilers.embedded.ir.windows import Slide
+from omep.compilers.embedded.ir.arithmetic import compute, constant, from_size
+from omep.compilers.embedded.ir.expr import Load
+from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
+from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
 from omep.compilers.embedded.ops.registry import Operation
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -15,6 +18,7 @@ from omep.graph.symbolic import Size
 
 #: Keeps the kernels' index arithmetic far from overflow.
 _LARGEST_ATTRIBUTE = 2**20
+_CYCLES_PER_MICROSECOND = 3000
 
 
 def spatial_rank(op: Operation) -> int:
@@ -41,7 +45,7 @@ def auto_pad(op: Operation) -> str:
     return mode
 
 
-def paddings(op: Operation, kernel: Sequence[int]) -> list[tuple[Size, Size]]:
+def _paddings(op: Operation, kernel: Sequence[int]) -> list[tuple[Size, Size]]:
     """Before and after each spatial axis."""
     rank, mode = len(kernel), auto_pad(op)
     if not mode.startswith("SAME"):
@@ -58,6 +62,15 @@ def paddings(op: Operation, kernel: Sequence[int]) -> list[tuple[Size, Size]]:
         before = sym.truncdiv(total + (mode == "SAME_LOWER"), 2)
         result.append((before, total - before))
     return result
+
+
+def slides(op: Operation, kernel: Sequence[int]) -> list[tuple[Slide, Size]]:
+    """For each spatial axis, a slide whose outputs are not yet counted, and the padding after."""
+    strides, dilations = (per_axis(op, name, len(kernel), 1) for name in ("strides", "dilations"))
+    return [
+        (Slide(0, kernel[axis], strides[axis], dilations[axis], before), after)
+        for axis, (before, after) in enumerate(_paddings(op, kernel))
+    ]
 
 
 def as_images(x: Tensor) -> Tensor:
@@ -78,15 +91,69 @@ def channels_last(b: Builder, images: Tensor) -> Tensor:
     return images if images.has_unit_stride(3) else b.dense(images)
 
 
-def zero_padded(b: Builder, x: Tensor, widths: Sequence[tuple[Size, Size]]) -> Tensor:
-    """A dense copy, with so many zeros before and after each axis."""
+def channelwise(
+    b: Builder,
+    windows: Windows,
+    kind: Combination,
+    columns: Size,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Calls the kernel of that name."""
+    windows = replace(windows, images=channels_last(b, windows.images))
+    result, channels = empty(DType.FLOAT32, (*windows.positions, columns)), windows.images.shape[3]
+    fields = {"in": windows.field(), "kind": int(kind), "channels": channels, "columns": columns}
+    fields |= {"weights": weights, "bias": bias, "out": Out(result), "out_pixel": columns}
+    b.emit(Call("channelwise", fields, columns, takes_row_stride=True))
+    vectors = sym.hint(sym.ceildiv(channels, b.target.lanes))
+    if kind == Combination.DOT_PRODUCT:
+        vectors *= sym.hint(columns)
+    charge(b, sym.hint(windows.pixels) * vectors * (windows.taps * 0.7 + 3))
+    return result
+
+
+def padded(
+    b: Builder,
+    x: Tensor,
+    widths: Sequence[tuple[Size, Size]],
+    value: Tensor | None = None,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """Dense, with so many of a value (zero by default) before and after each axis."""
+    if all(pair == (0, 0) for pair in widths):
+        return b.dense(x, order)
+    value = value or Tensor((), constant(x.dtype, 0))
     shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
-    result = inside = empty(x.dtype, shape)
+    result = inside = empty(x.dtype, shape, order)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         for start, count in ((0, before), (before + size, after)):
             if count != 0:
                 border = inside.sliced(axis, start, count)
-                b.store(border, Tensor(border.shape, constant(x.dtype, 0)))
+                b.store(border, value.broadcast_to(border.shape))
         inside = inside.sliced(axis, before, size)
     b.store(inside, x)
     return result
+
+
+def along(vector: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:
+    """The vector laid along one axis of a shape that has its length there."""
+    zeros = (0,) * len(shape)
+    return vector.restrided(shape, lambda strides: replaced(zeros, axis, strides[0]))
+
+
+def offsets(indices: Tensor, view: Tensor, axis: int) -> Tensor:
+    return indices.map("mul", from_size(view.strides[axis]))
+
+
+def looked_up(b: Builder, corner: Tensor, tables: Mapping[int, Tensor]) -> Tensor:
+    """Along some axes, where the view has size 1, a table gives each index its offset."""
+    shape = [tables[a].shape[0] if a in tables else n for a, n in enumerate(corner.shape)]
+    shift = from_size(0)
+    for axis, table in tables.items():
+        shift = compute("add", along(b.in_memory(table), axis, shape).expr, shift)
+    return Tensor(tuple(shape), Load(corner.buffer, corner.load.at, shift))
+
+
+def charge(b: Builder, cycles: float) -> None:
+    """Counts work against the gain over ORT; what ORT would have done counts as negative."""
+    b.gain -= cycles / _CYCLES_PER_MICROSECOND

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from omep.compilers.embedded.ir.calls import epilogue
-from omep.compilers.embedded.ir.expr import Load, Tile, loads, rewrite
+from omep.compilers.embedded.ir.expr import Load, Strided, Tile, loads, rewrite
 from omep.compilers.embedded.ir.steps import Call, Loop, Out, Program, Step
-from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.ir.tensor import Tensor, view
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 
@@ -32,12 +35,12 @@ def fuse_epilogues(program: Program, target: Target) -> None:
 
 
 def _fused(call: Call, loop: Loop) -> Call | None:
-    if call.columns is None or not loop.target.covers_buffer:
+    if call.columns is None:
         return None
     (result,) = call.targets()
     own = [load for load in loads(loop.value.expr) if load.buffer is result.buffer]
     if (
-        own != [Load(result.buffer, loop.target.load.at, None)]
+        own != [view(result.buffer, loop.value.shape).expr]
         or loop.target.count != result.count
         or loop.value.dtype.numpy.itemsize != result.dtype.numpy.itemsize
     ):
@@ -46,15 +49,30 @@ def _fused(call: Call, loop: Loop) -> Call | None:
     runs = sym.exact_quotient(last, call.columns)
     if runs is None:
         return None
+    matrix = loop.target.reshaped((sym.product(rows) * runs, call.columns))
+    if matrix is None or not matrix.has_unit_stride(1):
+        return None
+    if not (loop.target.covers_buffer or call.takes_row_stride):
+        return None
     value = loop.value.regrouped([*rows, runs, call.columns])
     expr = rewrite(value.expr, lambda node: Tile(node.dtype) if _reads(node, result) else None)
-    fields = {
-        name: Out(Tensor(result.shape, Load(loop.target.buffer, result.load.at, None)))
-        if isinstance(field, Out)
-        else field
-        for name, field in call.fields.items()
-    }
+    fields = _writing_to(matrix, call.fields)
+    if expr is Tile(result.dtype):
+        return Call(call.kernel, fields)
     return Call(call.kernel, fields | {"epilogue": epilogue(Tensor(value.shape, expr))})
+
+
+def _writing_to(matrix: Tensor, fields: Mapping[str, Any]) -> dict[str, Any]:
+    changed = dict(fields)
+    for name, field in fields.items():
+        if isinstance(field, Mapping):
+            changed[name] = _writing_to(matrix, field)
+        elif isinstance(field, Out):
+            at = Strided(matrix.load.at.offset, field.tensor.strides, 0)
+            changed[name] = Out(Tensor(field.tensor.shape, Load(matrix.buffer, at, None)))
+        elif name == "out_pixel" and matrix.shape[0] != 1:
+            changed[name] = matrix.strides[0]
+    return changed
 
 
 def _reads(node: object, result: Tensor) -> bool:
