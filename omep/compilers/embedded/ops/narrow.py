@@ -15,7 +15,7 @@ from omep.compilers.embedded.ir.calls import pack
 from omep.compilers.embedded.ir.expr import Compute, Expr
 from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
-from omep.compilers.embedded.ops.sliding import zero_padded
+from omep.compilers.embedded.ops import sliding
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -72,8 +72,8 @@ def _word_product(b: Builder, kernel: str, left: Tensor, right: Tensor, result: 
     group = 32 // bits
     words = sym.ceildiv(depth, group)
     if (spare := words * group - depth) != 0:
-        left = zero_padded(b, left, [*[(0, 0)] * (left.rank - 1), (0, spare)])
-        right = zero_padded(b, right, [(0, spare), (0, 0)])
+        left = sliding.padded(b, left, [*[(0, 0)] * (left.rank - 1), (0, spare)])
+        right = sliding.padded(b, right, [(0, spare), (0, 0)])
     parts = (
         right.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits).expr
         for i in range(group)
