@@ -6,12 +6,30 @@ again with one symbol for each class, shapes that only looked different become t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from omep.compilers.embedded.ir.steps import Check, Step
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
+
+
+def _forbids_zero(check: Check, size: Size) -> bool:
+    atom = sym.as_atom(check.condition)
+    if atom is None or atom.op != "unequal" or 0 not in atom.args:
+        return False
+    return sym.exact_quotient(sum(atom.args), size) is not None
+
+
+def _cancelled(a: Size, b: Size, nonzero: Sequence[Size]) -> tuple[Size, Size]:
+    """Equal element counts, without the factors that they share."""
+    scale = math.gcd(*(coefficient for size in (a, b) for _, coefficient in sym.terms_of(size)))
+    for factor in (scale, *nonzero):
+        left, right = sym.exact_quotient(a, factor), sym.exact_quotient(b, factor)
+        if left is not None and right is not None:
+            a, b = left, right
+    return a, b
 
 
 def equal_input_sizes(steps: Sequence[Step], sizes: Sequence[Size]) -> dict[Size, Check]:
@@ -24,12 +42,14 @@ def equal_input_sizes(steps: Sequence[Step], sizes: Sequence[Size]) -> dict[Size
             size = found[size].values[1]
         return size
 
-    for step in steps:
-        if not isinstance(step, Check) or len(step.values) != 2:
+    checks = [step for step in steps if isinstance(step, Check)]
+    nonzero = [size for size in sizes if any(_forbids_zero(check, size) for check in checks)]
+    for step in checks:
+        if len(step.values) != 2 or step.condition != sym.equal(*step.values):
             continue
-        is_of_inputs = all(isinstance(size, int) or size in order for size in step.values)
-        if is_of_inputs and step.condition == sym.equal(*step.values):
-            first, later = sorted(map(first_of_class, step.values), key=lambda s: order.get(s, -1))
+        pair = _cancelled(*step.values, nonzero)
+        if all(isinstance(size, int) or size in order for size in pair):
+            first, later = sorted(map(first_of_class, pair), key=lambda s: order.get(s, -1))
             if later in order and later != first:
                 found[later] = replace(step, values=(later, first))
     return {
