@@ -70,10 +70,7 @@ def _narrow_product(b: Builder, left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def matmul_of_views(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    # Heads that lie side by side in the right operand will be wanted side by side again.
-    order = right.memory_order()
-    order = order if order[-1] == right.rank - 1 else list(range(right.rank))
-    result = empty(left.dtype, (*left.shape[:-1], right.shape[-1]), order)
+    result = empty(left.dtype, (*left.shape[:-1], right.shape[-1]))
     b.emit(MatMul(result, left, right))
     return result
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.passes.attention import fuse_attention
+from omep.compilers.embedded.passes.copies import write_products_in_place
 from omep.compilers.embedded.passes.epilogues import fuse_epilogues
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
@@ -15,7 +16,9 @@ from omep.compilers.embedded.target import Target
 
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     remove_dead_steps,
+    write_products_in_place,
     fuse_attention,
+    remove_dead_steps,
     expand_softmax,
     call_gemm,
     shape_loops,

@@ -99,12 +99,20 @@ class _Fusion:
             steps.append(Loop(self.copies[source], source))
         return Tensor(matrices.shape, self.copies[source].expr)
 
+    def before_repeating(self, matrices: Tensor) -> Tensor:
+        """Grouped-query attention copies each head several times. The kernel can share them."""
+        copy, *others = self.writers.get(matrices.buffer, [None])
+        if others or not isinstance(copy, Loop) or not copy.value.is_view:
+            return matrices
+        is_whole = matrices.covers_buffer and copy.target.covers_buffer
+        return copy.value if is_whole and copy.value.shape[-2:] == matrices.shape[-2:] else matrices
+
     def operands(
         self, first: MatMul, second: MatMul, scores: _Link, steps: list[Step]
     ) -> dict[str, Any]:
         q, out = first.a, second.target
-        k = self.rows_contiguous(first.b.swapped(-1, -2), steps)
-        v = self.rows_contiguous(second.b, steps)
+        k = self.rows_contiguous(self.before_repeating(first.b.swapped(-1, -2)), steps)
+        v = self.rows_contiguous(self.before_repeating(second.b), steps)
         return {
             "batches": sym.product(out.shape[:-2]),
             "queries": out.shape[-2],

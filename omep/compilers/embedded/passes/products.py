@@ -53,5 +53,5 @@ def call_gemm(program: Program, target: Target) -> None:
             "c_batch": batch_field(c),
             "c_row": c.strides[-2],
         }
-        steps.append(Call("gemm", fields, c.shape[-1] if c.is_dense else None))
+        steps.append(Call("gemm", fields, c.shape[-1] if c.covers_buffer else None))
     program.replace(replacements)
