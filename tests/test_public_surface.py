@@ -32,8 +32,8 @@ FLAGS = {
     "explain": f"{INPUTS} --html {EVERY_OPTION}",
     "verify": f"{INPUTS} -o --output {EVERY_OPTION}",
     "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision",
-    "compile": f"-o --output --cpu --external-data --json {COMPILER} --compiler --dump-dir "
-    "--exclude-ops --on-error --placement --precision",
+    "compile": f"-o --output --cpu --external-data --no-external-data --json {COMPILER} "
+    "--compiler --dump-dir --exclude-ops --on-error --placement --precision",
     "run": f"-m {EVERY_OPTION}",
     "cache": "--all --json --cache-dir",
     "doctor": f"--json {COMPILER} --compiler --runtime",

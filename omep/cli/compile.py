@@ -8,15 +8,18 @@ from __future__ import annotations
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from omep.cli import arguments
 from omep.errors import InputError
 from omep.native.cpu import NAMED_CPUS, named_cpu
+from omep.options import parse_options
 from omep.report import Report
 
 HELP = "write a model that holds its compiled code, and opens with no compiler"
 EXAMPLE = """omep compile model.onnx -o compiled.onnx
 omep compile model.onnx -o fleet.onnx --cpu avx2 --cpu avx512"""
+_LARGEST_SINGLE_FILE = 16 << 20
 _OPTIONS = (
     *("compiler", "compiler_path", "compiler_image", "compile_options", "compile_timeout"),
     *("placement", "exclude_ops", "on_error", "precision", "cache_dir", "dump_dir"),
@@ -34,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--external-data",
-        action="store_true",
-        help="put the weights in OUT.data, as for any model that has external data",
+        action=argparse.BooleanOptionalAction,
+        help="put the weights in OUT.data, which opens faster (default: for a model over 16 MB)",
     )
     arguments.add_json(parser)
     arguments.add_provider_options(parser, *_OPTIONS)
@@ -52,14 +55,16 @@ def run(args: argparse.Namespace) -> int:
     data_files = [model.parent / name for name in set(external_files(model))]
     output: Path = args.output
     outputs = [output]
-    if data_files or args.external_data:
+    large = bool(data_files) or model.stat().st_size > _LARGEST_SINGLE_FILE
+    if large if args.external_data is None else args.external_data:
         outputs.insert(0, output.with_name(f"{output.name}.data"))
     for path in outputs:
         check_output(path, [model, *data_files])
 
     with tempfile.TemporaryDirectory(prefix=".omep-", dir=output.parent) as folder:
-        staged = [Path(folder, path.name) for path in outputs]
-        report = _compile(model, staged, names, options)
+        report = _compile(model, Path(folder, output.name), names, options)
+        if len(outputs) == 1:
+            _bring_weights_inside(Path(folder, output.name))
         written = [path for path in outputs if Path(folder, path.name).exists()]
         for path in written:
             Path(folder, path.name).replace(path)
@@ -71,47 +76,53 @@ def run(args: argparse.Namespace) -> int:
     if report.regions:
         print(f"It has code for {', '.join(names)}, and opens with trust_compiled_model=1.")
     else:
-        print("Nothing was compiled, so it is the model as it was.")
+        print("Nothing was compiled, so it is a plain ONNX model.")
     return 0
 
 
-def _compile(model: Path, staged: list[Path], cpus: list[str], options: dict[str, str]) -> Report:
-    """``staged`` is the file of weights, if there is to be one, and then the model."""
-    import onnxruntime
+def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]) -> Report:
+    """The larger weights go beside the output, in a file that ONNX Runtime writes only once."""
+    import onnx
+    from onnxruntime import GraphOptimizationLevel
 
     from omep.analysis.models import Model
-    from omep.provider.context_writer import CPUS_KEY
+    from omep.provider import plugin, sessions, splicing
+    from omep.provider.creation import CPUS_KEY
 
-    *data, output = staged
-    config = {
-        "ep.context_enable": "1",
-        "ep.context_embed_mode": "1",
-        "ep.context_file_path": str(output),
-        CPUS_KEY: ",".join(cpus),
-    }
-    if data:
-        config["ep.context_model_external_initializers_file_name"] = data[0].name
+    plugin.register(parse_options(options).cache_dir)
+    # The graph as a provider sees it. Higher levels would lay it out for this CPU alone.
+    config = {"session.save_model_format": "ONNX"}
+    config["session.optimized_model_external_initializers_file_name"] = f"{output.name}.data"
+    settings = _settings(GraphOptimizationLevel.ORT_ENABLE_BASIC, config)
+    settings.optimized_model_filepath = str(output)
+    Model(model, threads=1).on_ort(settings)
+    proto = onnx.load(output, "protobuf", load_external_data=False)
+    splicing.name_bodies_apart(proto)
+    output.write_bytes(proto.SerializeToString())
+
+    config = {CPUS_KEY: ",".join(cpus), "ep.context_embed_mode": "1"}
+    config["session.load_model_format"] = "ONNX"
+    settings = _settings(GraphOptimizationLevel.ORT_DISABLE_ALL, config)
+    creation = sessions.creation_of(Model(output, threads=1).on_omep(options, settings))
+    assert creation is not None
+    splicing.splice(proto, creation.contexts)
+    output.write_bytes(proto.SerializeToString())
+    return creation.ledger.report()
+
+
+def _bring_weights_inside(path: Path) -> None:
+    import onnx
+
+    if sum(file.stat().st_size for file in path.parent.iterdir()) >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise InputError("a model of over 2 GB cannot be one file: leave out --no-external-data")
+    path.write_bytes(onnx.load(path, "protobuf").SerializeToString())
+
+
+def _settings(level: object, config: dict[str, str]) -> Any:
+    import onnxruntime
+
     settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = level
     for key, value in config.items():
         settings.add_session_config_entry(key, value)
-    # Above this level, the nodes that are left would be laid out for this CPU alone.
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    session = Model(model, threads=1).on_omep(options, settings)
-    report = session.report()
-    if not session.get_providers()[0].startswith("OnnxMlir"):
-        raise InputError(" ".join(report.notes))
-    if not output.exists():
-        _copy(model, output, data[0].name if data else None)
-    return report
-
-
-def _copy(model: Path, output: Path, data_name: str | None) -> None:
-    """ONNX Runtime writes nothing where nothing was compiled."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        proto = onnx.load(model, format="protobuf")
-    except DecodeError as error:
-        raise InputError(f"{model} cannot be compiled ahead: give its .onnx form") from error
-    onnx.save(proto, output, "protobuf", save_as_external_data=bool(data_name), location=data_name)
+    return settings

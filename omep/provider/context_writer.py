@@ -15,35 +15,38 @@ from typing import Any
 
 from omep._version import __version__
 from omep.errors import CompiledModelError, OptionError
-from omep.graph.model import Graph
+from omep.graph.model import Graph, TensorType
 from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
 from omep.options import PROVIDER_NAME, Options
 from omep.provider import abi, library
 from omep.provider.bundle import Bundle
+from omep.provider.creation import CPUS_KEY
+from omep.provider.graph_reader import Offer
 from omep.provider.planning import PlannedRegion, plan_graph
 from omep.provider.shim_note import ShimNote
 from omep.report import RegionReport
 
-#: A private session setting: the names of the CPUs to compile for, with commas between them.
-CPUS_KEY = "omep.cpus"
 SIDECAR_SUFFIX = ".omep"
 
 
 @dataclass(frozen=True)
 class ContextNode:
     inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    outputs: Mapping[str, TensorType]
     attributes: dict[str, int | bytes]
+    #: The name of the body that it belongs in; ``None`` for the model's own graph.
+    body: str | None
+    #: The outputs of all the nodes that it stands for.
+    replaces: frozenset[str]
 
     def create(self, shim: ctypes.CDLL, name: str) -> int | None:
         """ONNX Runtime's own object for the node."""
         made = (ctypes.c_void_p * len(self.attributes))()
         for index, (key, value) in enumerate(self.attributes.items()):
-            is_text = isinstance(value, bytes)
             data = value if isinstance(value, bytes) else ctypes.byref(ctypes.c_int64(value))
             slot = ctypes.byref(made, index * ctypes.sizeof(ctypes.c_void_p))
-            size = len(value) if is_text else -1  # type: ignore[arg-type]
+            size = len(value) if isinstance(value, bytes) else -1
             abi.check(shim, shim.omep_new_attribute(key.encode(), data, size, slot))
         inputs, outputs = (
             abi.array_of(ctypes.c_char_p, [abi.encode(value) for value in names])
@@ -64,7 +67,7 @@ class ContextWriter:
         self._cpus = list(dict.fromkeys(named_cpu(name) for name in names))
 
     def describe(
-        self, regions: Sequence[tuple[PlannedRegion, RegionReport]], model_path: str
+        self, regions: Sequence[tuple[PlannedRegion, RegionReport]], offer: Offer
     ) -> list[ContextNode]:
         shared = Bundle()
         nodes = []
@@ -81,12 +84,15 @@ class ContextWriter:
                 "ep_cache_context": bundle.to_bytes() if self._embed else b"",
             }
             graph = planned.graph
-            nodes.append(ContextNode((*graph.inputs, *weights), graph.outputs, attributes))
+            outputs = {value: graph.types[value] for value in graph.outputs}
+            body = offer.scope.graph_name if offer.scope else None
+            made = frozenset(value for node in graph.nodes for value in node.outputs if value)
+            nodes.append(ContextNode((*graph.inputs, *weights), outputs, attributes, body, made))
         if nodes:
             shim = library.shim_bytes(self._options.cache_dir)
             nodes[0].attributes["notes"] = ShimNote.of(library.shim_identity(), shim).to_bytes()
         if nodes and not self._embed:
-            sidecar = self._write_sidecar(shared.to_bytes(), model_path)
+            sidecar = self._write_sidecar(shared.to_bytes(), offer.model_path)
             for node in nodes:
                 node.attributes["ep_cache_context"] = os.fsencode(sidecar)
         return nodes

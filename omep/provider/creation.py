@@ -13,8 +13,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from omep.provider.ledger import Ledger
+
+if TYPE_CHECKING:
+    from omep.provider.context_writer import ContextNode
+
+#: A private session setting, which asks for ``Creation.contexts``: the names of the CPUs to
+#: compile for, with commas between them.
+CPUS_KEY = "omep.cpus"
 
 
 @dataclass
@@ -27,6 +35,9 @@ class Creation:
     config: dict[str, str] = field(default_factory=dict)
     #: Whether the model was compiled ahead, and is trusted.
     compiled_model: bool = False
+    contexts: list[ContextNode] = field(default_factory=list)
+    #: The size of the weights that regions have copied, and ONNX Runtime will free.
+    copied_bytes: int = 0
     ledger: Ledger = field(default_factory=Ledger)
     #: The first exception of a callback.
     error: BaseException | None = None

@@ -13,8 +13,10 @@ import numpy as np
 
 from omep.graph.model import Array, DType, Graph, Node, TensorType
 from omep.provider import abi
+from omep.provider.external_data import ExternalData
 
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
+_NOT_CONSTANT, _IN_MEMORY, _ON_DISK = range(3)
 _DTYPES = {int(dtype): dtype for dtype in DType}
 
 
@@ -78,6 +80,7 @@ class _Reader:
         self._names = iter(abi.decode(names).split("\0"))
         self._data = data
         self._domains = {""}
+        self._external_data = ExternalData("")
 
     def number(self) -> int:
         number: int = next(self._numbers)
@@ -91,6 +94,10 @@ class _Reader:
 
     def names(self, count: int) -> tuple[str, ...]:
         return tuple(islice(self._names, count))
+
+    def model_path(self) -> str:
+        self._external_data = ExternalData(path := self.name())
+        return path
 
     def scope(self) -> Scope | None:
         node_id = self.number()
@@ -132,14 +139,17 @@ class _Reader:
         if not self.number():
             return ""
         declared = self._type()
-        is_constant = self.number()
-        constant = self._tensor() if is_constant else None
+        storage = self.number()
+        constant = self._tensor() if storage == _IN_MEMORY else None
+        place = (self.number(), self.name()) if storage == _ON_DISK else None
         if name not in values.names:
             values.names[name] = None
+            if place and declared:
+                constant = self._external_data.tensor(declared, *place)
             if constant is not None:
                 values.constants[name] = constant
                 values.types[name] = TensorType(DType.of(constant), constant.shape)
-            elif declared and not is_constant:
+            elif declared and storage == _NOT_CONSTANT:
                 values.types[name] = declared
         return name
 
@@ -196,7 +206,7 @@ def _describe(shim: ctypes.CDLL, function: Any, *objects: int) -> Iterator[_Read
 def read_offer(shim: ctypes.CDLL, graph: int) -> Iterator[Offer]:
     """An EPContext node's strings are memoryviews, which die with the block."""
     with _describe(shim, shim.omep_describe_graph, graph) as reader:
-        model_path, scope = reader.name(), reader.scope()
+        model_path, scope = reader.model_path(), reader.scope()
         yield Offer(*reader.graph(), scope, model_path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +16,15 @@ class Ledger:
     #: By graph, then by node id. A graph is offered again after its functions are inlined.
     left: dict[Hashable, dict[int, NodeReport]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    _offers: Counter[Hashable] = field(default_factory=Counter)
+
+    def key_for(self, scope: Hashable | None, outputs: tuple[str, ...]) -> Hashable:
+        """Bodies may look alike, but each round offers them in one order, and the model last."""
+        self._offers[scope, outputs] += 1
+        key = scope, outputs, self._offers[scope, outputs]
+        if scope is None:
+            self._offers.clear()
+        return key
 
     def left_in(self, graph: Hashable) -> Mapping[int, NodeReport]:
         return self.left.get(graph, {})

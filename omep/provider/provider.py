@@ -19,7 +19,7 @@ from omep.errors import (
 from omep.graph.model import DType, Graph, Node
 from omep.options import PROVIDER_NAME, Options, parse_options
 from omep.provider import abi, graph_reader, host_calls, host_nodes, threads
-from omep.provider.creation import Creation
+from omep.provider.creation import CPUS_KEY, Creation
 from omep.provider.graph_reader import Offer
 from omep.provider.regions import Region
 from omep.report import NodeReport, RegionReport
@@ -43,7 +43,6 @@ class _Claim:
     region: Region
     positions: Sequence[int]
     report: RegionReport
-    graph_key: Hashable
     #: What stands for the region in a model that is being compiled ahead.
     context: ContextNode | None = None
     #: Whether constants arrive as inputs, so that ONNX Runtime must keep them.
@@ -55,8 +54,10 @@ class Provider:
         self._shim, self._address, self.creation = shim, address, creation
         self._options = Options()
         self._threads = creation.threads or threads.default_pool_size()
-        self._compiles_ahead = False
-        #: The latest graph's claims, by the ids of their nodes.
+        #: Whether regions get EPContext nodes, and whether it is ONNX Runtime that saves them.
+        self._compiles_ahead = self._ort_saves = False
+        #: The latest graph in the ledger, and its claims by the ids of their nodes.
+        self._graph_key: Hashable = None
         self._claims: dict[frozenset[int], _Claim] = {}
         self._accepted: list[Region] = []
 
@@ -68,18 +69,20 @@ class Provider:
             _GUARD_SIDES.get(os.environ.get(GUARD_VARIABLE, ""), 0),
             threads.torch_openmp() if config.get("omep.thread_pool") == "openmp" else None,
         )
-        self._compiles_ahead = config.get("ep.context_enable") == "1"
+        self._ort_saves = config.get("ep.context_enable") == "1"
+        self._compiles_ahead = self._ort_saves or CPUS_KEY in config
         ours = {key: value for key, value in config.items() if key.startswith(OPTION_PREFIX)}
         self._options = parse_options({k.removeprefix(OPTION_PREFIX): v for k, v in ours.items()})
 
     def claim(self, graph: int, support: int) -> None:
         self.discard_claims()
         with graph_reader.read_offer(self._shim, graph) as offer:
+            self._graph_key = self.creation.ledger.key_for(offer.scope, offer.graph.outputs)
             hosted = self._claim_host_nodes(offer)
             self._record(offer, self._choose(_hiding(offer, hosted)))
             for claim in self._claims.values():
                 nodes = [offer.handles[position].address for position in claim.positions]
-                self._fuse(support, nodes, claim.reads_constants or self._compiles_ahead)
+                self._fuse(support, nodes, claim.reads_constants or self._ort_saves)
 
     def claim_to_fail(self, graph: int, support: int) -> None:
         """ONNX Runtime only logs an error here, so claim any node and fail when it is accepted."""
@@ -95,11 +98,14 @@ class Provider:
         if claim is None:
             raise OmepError("ONNX Runtime fused other nodes than the provider claimed")
         claim.region.connect(fusion)
-        context = claim.context.create(self._shim, fusion.name) if claim.context else None
+        context = None
+        if claim.context:
+            self.creation.contexts.append(claim.context)
+            context = claim.context.create(self._shim, fusion.name) if self._ort_saves else None
         ledger = self.creation.ledger
         ledger.regions[claim.region.address] = replace(claim.report, name=fusion.name)
         for node_id in fusion.node_ids:
-            del ledger.left[claim.graph_key][node_id]
+            del ledger.left[self._graph_key][node_id]
         self._accepted.append(self._claims.pop(fusion.node_ids).region)
         return claim.region, context
 
@@ -155,8 +161,8 @@ class Provider:
 
     def _is_compiled(self, offer: Offer) -> bool:
         """Bodies come first, and do not show the EPContext nodes around them."""
-        if offer.scope:
-            return self.creation.compiled_model
+        if offer.scope and self.creation.compiled_model:
+            return True
         return any(map(_is_our_context, offer.graph.nodes))
 
     def _reason_to_abstain(self, offer: Offer) -> str:
@@ -166,10 +172,10 @@ class Provider:
             return "the session does not ask for the provider"
         if self._compiles_ahead and self._is_compiled(offer):
             raise CompiledModelError("the model is compiled already")
-        if self._compiles_ahead and offer.scope:
-            return "ONNX Runtime cannot save compiled code inside the body of a node"
-        if self._compiles_ahead and self._accepted:
-            return "ONNX Runtime cannot save compiled code for a function that it inlines late"
+        if self._ort_saves and offer.scope:
+            return "ONNX Runtime cannot save compiled code in a body, though `omep compile` can"
+        if self._compiles_ahead and any(handle.owner for handle in offer.handles):
+            return "it is part of a function that ONNX Runtime inlines too late to save its code"
         return self.creation.abstain
 
     def _claim_stored(self, offer: Offer) -> None:
@@ -182,6 +188,7 @@ class Provider:
                 region = Region(self._shim, self._address, stored.inputs, stored.outputs)
                 self._add_claim(offer, region, [position], stored.report)
                 region.prepare(stored.library, stored.weights)
+                self.creation.copied_bytes += sum(weight.nbytes for weight in stored.weights)
         if self._options.verify:
             self.creation.ledger.notes.append("verify needs the model that this was compiled from.")
 
@@ -197,14 +204,14 @@ class Provider:
             from omep.provider.context_writer import ContextWriter
 
             writer = ContextWriter(self.creation.config, self._options)
-            for claim, node in zip(claims, writer.describe(regions, offer.model_path), strict=True):
+            for claim, node in zip(claims, writer.describe(regions, offer), strict=True):
                 claim.context = node
         return plan.refusals
 
     def _add_claim(
         self, offer: Offer, region: Region, positions: Sequence[int], report: RegionReport
     ) -> _Claim:
-        claim = _Claim(region, positions, report, _key(offer))
+        claim = _Claim(region, positions, report)
         self._claims[frozenset(offer.handles[position].id for position in positions)] = claim
         return claim
 
@@ -219,6 +226,7 @@ class Provider:
             assert planned.library is not None
             constants = list(graph.constants.values())
             region.prepare(planned.library, [constants[i] for i in planned.manifest.weights])
+            self.creation.copied_bytes += sum(constant.nbytes for constant in constants)
         if self._options.verify:
             self._verify(region, planned)
         return claim
@@ -243,7 +251,7 @@ class Provider:
 
     def _record(self, offer: Offer, refusals: Mapping[int, str]) -> None:
         """Claimed nodes count as left too, until they are accepted."""
-        earlier = self.creation.ledger.left_in(_key(offer))
+        earlier = self.creation.ledger.left_in(self._graph_key)
         left = {}
         for position, handle in enumerate(offer.handles):
             node = offer.graph.nodes[position]
@@ -255,15 +263,11 @@ class Provider:
                 reason = earlier[handle.id].reason if handle.id in earlier else reason
             name = node.name or next(iter(node.outputs), "")
             left[handle.id] = NodeReport(name, node.op_type, reason)
-        self.creation.ledger.left[_key(offer)] = left
+        self.creation.ledger.left[self._graph_key] = left
 
 
 def _is_our_context(node: Node) -> bool:
     return node.op_type == "EPContext" and node.attributes.get("source") == PROVIDER_NAME.encode()
-
-
-def _key(offer: Offer) -> Hashable:
-    return offer.scope, offer.graph.outputs
 
 
 def _ports(graph: Graph, names: Sequence[str]) -> list[tuple[str, DType]]:

@@ -24,6 +24,7 @@ from omep.report import Report
 CPU = "CPUExecutionProvider"
 #: Azure's provider is in every wheel, and runs no standard operator.
 _NO_ACCELERATORS = {CPU, "AzureExecutionProvider", PROVIDER_NAME}
+_WORTH_TRIMMING = 1 << 20
 Providers = list[tuple[str, dict[Any, Any]]]
 
 _warned: set[str] = set()
@@ -146,7 +147,8 @@ def _create(session: Any, providers: Providers, create: Callable[[Providers], No
         create(listed)
     if PROVIDER_NAME in session.get_providers() and (loaded := plugin.registered()):
         weakref.finalize(session._sess, loaded.forget_closed_providers).atexit = False
-        _return_freed_memory()
+        if creation.copied_bytes > _WORTH_TRIMMING:
+            _return_freed_memory()
     elif not providers:
         return
     session._omep_creation = creation

@@ -1,9 +1,11 @@
+import numpy as np
 import onnx
 import pytest
 
 from omep.native.cpu import host_cpu, named_cpu
 from tests import support
 from tests.provider import models
+from tests.support import node, random
 
 FLAGS = ("--placement", "all", "--compiler", "embedded")
 
@@ -22,7 +24,7 @@ def test_it_writes_one_file_with_code_for_each_cpu(omep, tmp_path, monkeypatch):
     outcome = omep("compile", models.save(tmp_path), "-o", "out.onnx", "--json", *cpus, *FLAGS)
     assert (outcome.status, outcome.json["files"]) == (0, ["out.onnx"])
     assert files(tmp_path) == {"model.onnx", "out.onnx"}
-    assert [node.op_type for node in onnx.load("out.onnx").graph.node] == ["EPContext"]
+    assert [n.op_type for n in onnx.load("out.onnx").graph.node] == ["EPContext"]
     for name in ("host", "portable"):
         monkeypatch.setenv("OMEP_CPU", name)
         session = opened("out.onnx")
@@ -40,7 +42,42 @@ def test_external_data_stays_external_and_is_never_overwritten(omep, tmp_path, e
     for name in ("in.onnx", "x.onnx.data"):
         (tmp_path / name).unlink()
     assert files(tmp_path) == {"out.onnx", "out.onnx.data"}
-    models.check(opened("out.onnx"))
+    session = support.provider_session("out.onnx", trust_compiled_model=1)
+    models.check(session)
+    assert ("compiled_ahead_for" in session.report().regions[0].details) == (not excluded)
+
+
+def test_external_data_can_be_brought_inside(omep, tmp_path):
+    onnx.save(models.classifier(), "in.onnx", save_as_external_data=True, location="in.data")
+    assert omep("compile", "in.onnx", "-o", "out.onnx", "--no-external-data", *FLAGS).status == 0
+    models.check(opened((tmp_path / "out.onnx").read_bytes()))
+
+
+@pytest.mark.parametrize("weights", ["--external-data", "--no-external-data"])
+def test_bodies_are_compiled_even_where_their_names_are_alike(omep, weights):
+    def branch(op_type, seed):
+        nodes = [node(op_type, "a w", "inner"), node("Mul", "inner own", "result")]
+        return support.graph(nodes, {}, {"result": [30, 30]}, {"own": random(30, 30, seed=seed)})
+
+    nodes = [
+        node("Mul", "x half", "a"),
+        node("If", "flag", "b", then_branch=branch("Add", 1), else_branch=branch("Sub", 2)),
+        node("Sub", "b a", "y"),
+    ]
+    constants = {"w": random(30, 30), "half": np.float32(0.5)}
+    model = support.model(
+        nodes, {"x": [30, 30], "flag": np.bool_(True)}, {"y": [30, 30]}, constants
+    )
+    onnx.save(model, "in.onnx")
+    assert omep("compile", "in.onnx", "-o", "out.onnx", weights, *FLAGS).status == 0
+    onnx.checker.check_model("out.onnx")
+    session = support.compiled_session("out.onnx", left="If", trust_compiled_model=1)
+    assert ["compiled_ahead_for" in r.details for r in session.report().regions] == [True] * 4
+    for flag in (True, False):
+        feed = {"x": random(30, 30, seed=3), "flag": np.array(flag)}
+        support.assert_same_outputs(
+            session.run(None, feed), support.ort_session(model).run(None, feed)
+        )
 
 
 @pytest.mark.parametrize(

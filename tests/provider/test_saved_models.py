@@ -6,7 +6,9 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from omep.graph.model import DType, TensorType
 from omep.partition import limits
+from omep.provider.external_data import ExternalData
 from tests import support
 from tests.provider import models
 from tests.support import assert_matches_ort, node, random, tensor
@@ -59,6 +61,31 @@ def test_external_data_and_odd_paths(tmp_path, name):
     models.check(support.compiled_session(folder / name))
     options = {"cache_dir": folder / "cache", "dump_dir": folder / "dump"}
     models.check(support.compiled_session(folder / name, **options))
+
+
+def test_bodies_that_look_alike_read_the_external_data_of_the_model(tmp_path):
+    def branch(op_type):
+        nodes = [node(op_type, "x w", "inner"), node("Floor", "inner", "result")]
+        return support.graph(nodes, {}, {"result": [400]})
+
+    choice = node("If", "flag", "y", then_branch=branch("Add"), else_branch=branch("Sub"))
+    model = support.model([choice], {"x": [400], "flag": np.bool_(True)}, "y", {"w": random(400)})
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    feeds = [{"x": random(400, seed=1), "flag": np.array(flag)} for flag in (True, False)]
+    session = assert_matches_ort(
+        tmp_path / "model.onnx", feeds, left="If Floor", exclude_ops="Floor"
+    )
+    assert (session.report().compiled_nodes, len(session.report().left_on_ort)) == (2, 3)
+
+
+def test_external_data_is_read_only_from_the_folder_of_the_model(tmp_path):
+    (tmp_path / "model").mkdir()
+    for path in (tmp_path / "outside", tmp_path / "model" / "inside"):
+        path.write_bytes(bytes(8))
+    data, pair = ExternalData(str(tmp_path / "model" / "m.onnx")), TensorType(DType.INT32, (2,))
+    assert data.tensor(pair, 0, "inside").tolist() == [0, 0]
+    assert data.tensor(pair, 4, "inside") is None
+    assert data.tensor(pair, 0, "../outside") is None
 
 
 def test_a_model_over_two_gigabytes(tmp_path):

@@ -118,6 +118,17 @@ static void put_value_name(description *d, ort_object value) {
   else put_name(d, "");
 }
 
+/* Where a constant lies in a file of external data: the offset (-1 if it does not) and the file. */
+static void put_place_on_disk(description *d, ort_object value) {
+  ort_object place = NULL;
+  known(ort.ValueInfo_GetExternalInitializerInfo(value, &place));
+  put_number(d, place ? ort.ExternalInitializerInfo_GetFileOffset(place) : -1);
+  put_name(d, place ? ort.ExternalInitializerInfo_GetFilePath(place) : "");
+  if (place) ort.ReleaseExternalInitializerInfo(place);
+}
+
+enum { NOT_CONSTANT, IN_MEMORY, ON_DISK };
+
 /* Its name, whether it is there at all, its type, and its data if it is a constant. */
 static void put_value(description *d, ort_object value) {
   put_value_name(d, value);
@@ -128,8 +139,10 @@ static void put_value(description *d, ort_object value) {
   ort_object tensor = NULL;
   good(d, ort.ValueInfo_IsConstantInitializer(value, &constant));
   if (constant) known(ort.ValueInfo_GetInitializerValue(value, &tensor));
-  put_number(d, constant);
-  if (constant) put_tensor(d, tensor, false);
+  put_number(d, !constant ? NOT_CONSTANT : tensor ? IN_MEMORY : ON_DISK);
+  if (tensor) put_tensor(d, tensor, false);
+  /* ONNX Runtime fails to load an enclosing graph's external data for a body. */
+  else if (constant) put_place_on_disk(d, value);
 }
 
 /* Its name and kind, then a tensor, or the size of its bytes (-1 if they cannot be read). */

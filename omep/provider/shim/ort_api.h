@@ -51,6 +51,7 @@ typedef const char *text;
   F(317, void *const *, GetEpApi, (void))                                                          \
   F(318, ort_status, GetTensorSizeInBytes, (ort_object, size_t *))                                 \
   F(326, ort_status, ValueInfo_GetInitializerValue, (ort_object, ort_object *))                    \
+  F(327, ort_status, ValueInfo_GetExternalInitializerInfo, (ort_object, ort_object *))             \
   F(331, ort_status, ValueInfo_IsConstantInitializer, (ort_object, bool *))                        \
   F(333, ort_status, Graph_GetName, (ort_object, text *))                                          \
   F(334, ort_status, Graph_GetModelPath, (ort_object, text *))                                     \
@@ -81,6 +82,9 @@ typedef const char *text;
   F(365, ort_status, Node_GetNumSubgraphs, (ort_object, size_t *))                                 \
   F(366, ort_status, Node_GetSubgraphs, (ort_object, ort_object *, size_t, text *))                \
   F(368, ort_status, Node_GetEpName, (ort_object, text *))                                         \
+  F(369, void, ReleaseExternalInitializerInfo, (ort_object))                                       \
+  F(370, text, ExternalInitializerInfo_GetFilePath, (ort_object))                                  \
+  F(371, int64_t, ExternalInitializerInfo_GetFileOffset, (ort_object))                             \
   F(378, ort_status, GetTensorData, (ort_object, const void **))                                   \
   F(379, ort_status, GetSessionOptionsConfigEntries, (ort_object, ort_object *))                   \
   F(390, bool, TensorTypeAndShape_HasShape, (ort_object))                                          \

@@ -1,0 +1,102 @@
+"""Puts EPContext nodes into a model. ONNX Runtime's own writer would lose those in bodies."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterator, Sequence
+
+import onnx
+from onnx import helper
+
+from omep.provider.context_writer import ContextNode
+
+
+def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Innermost first."""
+    for node in graph.node:
+        for body in _bodies(node):
+            yield from _graphs(body)
+    yield graph
+
+
+def name_bodies_apart(model: onnx.ModelProto) -> None:
+    """A body's name is all that tells the provider which one it is being offered."""
+    for index, body in enumerate(list(_graphs(model.graph))[:-1]):
+        body.name = f"body{index}"
+
+
+def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode]) -> None:
+    """Replace each context's nodes with it."""
+    if contexts and all(opset.domain != "com.microsoft" for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    made = [_node(context, index) for index, context in enumerate(contexts)]
+    graphs = list(_graphs(model.graph))
+    for graph in graphs:
+        body_name = None if graph is graphs[-1] else graph.name
+        pairs = [pair for pair in zip(contexts, made, strict=True) if pair[0].body == body_name]
+        replaced = {name for context, _ in pairs for name in context.replaces}
+        kept = [node for node in graph.node if replaced.isdisjoint(node.output)]
+        nodes = [_copy(node) for node in _in_order([*kept, *(node for _, node in pairs)])]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        _declare(graph, [context for context, _ in pairs])
+        _drop_unused(graph)
+
+
+def _copy(node: onnx.NodeProto) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    return copy
+
+
+def _node(context: ContextNode, index: int) -> onnx.NodeProto:
+    # One copy of the shim is enough.
+    attributes = {k: v for k, v in context.attributes.items() if k != "notes" or index == 0}
+    name, outputs = f"omep_region_{index}", list(context.outputs)
+    node = helper.make_node("EPContext", context.inputs, outputs, name, domain="com.microsoft")
+    node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
+    return node
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for body in _bodies(node):
+        own = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+        own.update(name for inner in body.node for name in inner.output)
+        yield from _names_read(body) - own
+
+
+def _names_read(graph: onnx.GraphProto) -> set[str]:
+    return {name for node in graph.node for name in _reads(node)} | {o.name for o in graph.output}
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        i: sorted({makers[n] for n in _reads(node) if n in makers}) for i, node in enumerate(nodes)
+    }
+    return [nodes[i] for i in graphlib.TopologicalSorter(needs).static_order()]
+
+
+def _declare(graph: onnx.GraphProto, contexts: Sequence[ContextNode]) -> None:
+    """ONNX Runtime cannot infer the types of an EPContext node's outputs."""
+    declared = {value.name for value in (*graph.value_info, *graph.output)}
+    for context in contexts:
+        for name, known in context.outputs.items():
+            if name not in declared:
+                sizes = known.shape and [s if isinstance(s, int) else None for s in known.shape]
+                graph.value_info.append(helper.make_tensor_value_info(name, known.dtype, sizes))
+
+
+def _drop_unused(graph: onnx.GraphProto) -> None:
+    """Constants that became code, of which ONNX Runtime would warn, and values that are gone."""
+    used = _names_read(graph) | {value.name for value in graph.input}
+    used.update(name for node in graph.node for name in node.output)
+    for items in (graph.initializer, graph.value_info):
+        for index in reversed(range(len(items))):
+            if items[index].name not in used:
+                del items[index]
