@@ -6,12 +6,24 @@
 /* What a task may put on its stack. */
 #define STACK_FLOATS (32 * 1024)
 #define STACK_DEPTH 256
+#define LINE_FLOATS 16
 /* With more rows than this, packing B is cheap beside the product. */
 #define MOST_ROWS_TO_SWAP 256
 #define SWAPPED_COLUMNS (TILE_ROWS * LANES >= 96 ? 64 : 48)
 #define MOST_ROWS_FOR_DOTS 4
 #define DOTS_AT_ONCE 4
 #define STREAMED_ROWS 8
+
+/* Has the first few strips fetch the next block of a row-major B, one cache line of each row
+ * for each panel. */
+static void aim_ahead(omep_strip *strip, const omep_gemm_args *g, const float *next, int64_t number) {
+  const int64_t line = number / STEPS_PER_PREFETCH * LINE_FLOATS;
+  const int64_t row = number % STEPS_PER_PREFETCH * (strip->depth / STEPS_PER_PREFETCH);
+  const bool fetches = g->b_column == 1 && line < PANEL;
+  strip->ahead = (const char *)(fetches ? next + row * g->b_row + line : strip->b);
+  strip->ahead_step = fetches ? g->b_row * sizeof(float) : 0;
+  strip->ahead_panel = fetches ? PANEL * sizeof(float) : 0;
+}
 
 /* Packs each block of B just before it is used. */
 static void multiply_packing(const void *context, int64_t unit) {
@@ -24,15 +36,25 @@ static void multiply_packing(const void *context, int64_t unit) {
     const int64_t depth = min_size(plan->block_depth, g->depth - k);
     const float *b = block.b + k * g->b_row;
     omep_pack_block(packed, b, g->b_row, g->b_column, depth, block.columns);
-    const omep_strip strip = {
+    omep_strip strip = {
         .a = block.a + k, .a_row = g->a_row,
         .b = packed, .b_panel = depth * PANEL,
         .c = block.c, .c_row = g->c_row,
         .depth = depth, .accumulate = k > 0,
-        .ahead = (const char *)packed,
     };
     k += depth;
-    omep_gemm_strips(omep_strip_packed, strip, &block, 0, k == g->depth ? &g->epilogue : 0);
+    const float *next = k < g->depth ? b + depth * g->b_row : block.b + block.columns * g->b_column;
+    for (int64_t row = 0, rows, number = 0; row < block.rows; row += rows, number++) {
+      rows = strip_rows(block.rows - row);
+      aim_ahead(&strip, g, next, number);
+      omep_strip_packed(&strip, rows, block.columns);
+      if (k == g->depth) {
+        omep_finish(&g->epilogue, strip.c, g->c_row, block.row + row, rows, block.column,
+                    block.columns);
+      }
+      strip.a += rows * g->a_row;
+      strip.c += rows * g->c_row;
+    }
   } while (k < g->depth);
 }
 
@@ -70,7 +92,11 @@ static void dots(float *to, int64_t to_step, const float *one, const float *othe
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) other[i] = others + min_size(i, count - 1) * step;
   FOR_VECTORS(k, 0, depth, {
     const vf32 shared = load_f32(one + k, n);
-    UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) sums[i] += shared * load_f32(other[i] + k, n);
+    UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
+      /* Rows are too short for the hardware to get ahead of. */
+      __builtin_prefetch(other[i] + DOTS_AT_ONCE * step + k, 0, 2);
+      sums[i] += shared * load_f32(other[i] + k, n);
+    }
   })
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
     if (i < count) to[i * to_step] = ACROSS_LANES(add_f32, sums[i])[0];

@@ -10,7 +10,7 @@
 /* The width of a panel. */
 #define PANEL (TILE_VECTORS * LANES)
 /* A tile makes one prefetch for this many steps of its depth. */
-#define STEPS_PER_PREFETCH 2
+#define STEPS_PER_PREFETCH (PANEL > 16 ? 1 : 2)
 
 typedef struct {
   /* A(row, k) is a[row * a_row + k * a_step]. */
