@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         creation = creation_of(self)
+        if creation and any(creation.replaced.values()):
+            raise pickle.PicklingError("weights from SessionOptions.add_initializer cannot travel")
         config = creation.config if creation else {}
         return {
             "version": 1,

@@ -147,6 +147,20 @@ def test_listed_after_the_cpu_it_takes_nothing_and_says_why():
     assert "earlier in the list" in report.left_on_ort[0].reason
 
 
+@pytest.mark.parametrize("placement", ["all", "auto"])
+def test_a_weight_that_the_session_options_replace_is_the_one_used(placement):
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(support.random(models.WIDTH, 10, seed=9))
+    settings, feed = support.session_options(), models.feed()
+    settings.add_initializer("w", value)
+    session = omep.InferenceSession(BYTES, settings, [(PROVIDER, {"placement": placement})])
+    wanted = onnxruntime.InferenceSession(BYTES, settings, [CPU]).run(None, feed)
+    assert not np.allclose(wanted, models.expected(feed))
+    support.assert_same_outputs(session.run(None, feed), wanted)
+    assert session.report().compiled_nodes == (4 if placement == "all" else 0)
+    with pytest.raises(pickle.PicklingError, match="add_initializer"):
+        pickle.dumps(session)
+
+
 def test_saving_an_optimised_model_still_works(tmp_path):
     settings = support.session_options()
     settings.optimized_model_filepath = str(tmp_path / "saved.onnx")

@@ -56,6 +56,7 @@ _POINTER, _SIZE = c_void_p, c_size_t
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "omep_install": (None, _POINTER, c_char_p),
     "omep_configure": (None, _POINTER, c_int64, c_int, _POINTER),
+    "omep_is_replaced": (c_bool, _POINTER, c_char_p),
     "omep_is_closed": (c_bool, _POINTER),
     "omep_free_provider": (None, _POINTER),
     "omep_claim": (_POINTER, _POINTER, _POINTER, _SIZE, c_bool),

@@ -38,6 +38,8 @@ class Creation:
     contexts: list[ContextNode] = field(default_factory=list)
     #: The size of the weights that regions have copied, and ONNX Runtime will free.
     copied_bytes: int = 0
+    #: For each constant that has been seen, whether ``SessionOptions.add_initializer`` replaces it.
+    replaced: dict[str, bool] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     #: The first exception of a callback.
     error: BaseException | None = None

@@ -76,7 +76,8 @@ class Provider:
 
     def claim(self, graph: int, support: int) -> None:
         self.discard_claims()
-        with graph_reader.read_offer(self._shim, graph) as offer:
+        with graph_reader.read_offer(self._shim, graph) as as_read:
+            offer = replace(as_read, graph=self._without_replaced_constants(as_read.graph))
             self._graph_key = self.creation.ledger.key_for(offer.scope, offer.graph.outputs)
             hosted = self._claim_host_nodes(offer)
             self._record(offer, self._choose(_hiding(offer, hosted)))
@@ -118,6 +119,18 @@ class Provider:
         status = self._shim.omep_claim(support, addresses, len(nodes), not keep_constants)
         abi.check(self._shim, status)
 
+    def _without_replaced_constants(self, graph: Graph) -> Graph:
+        """ONNX Runtime swaps them in later, so their true values arrive only with a run."""
+        known = self.creation.replaced
+        for name in graph.constants.keys() - known.keys():
+            known[name] = self._shim.omep_is_replaced(self._address, abi.encode(name))
+        constants = {name: array for name, array in graph.constants.items() if not known[name]}
+        inputs = (*graph.inputs, *(name for name in graph.constants if known[name]))
+        return replace(graph, inputs=inputs, constants=constants)
+
+    def _reads_replaced_constants(self, graph: Graph) -> bool:
+        return any(map(self.creation.replaced.get, graph.inputs))
+
     def _claim_host_nodes(self, offer: Offer) -> set[int]:
         graph, hosted = offer.graph, set()
         for position, node in enumerate(graph.nodes if host_nodes.finders else ()):
@@ -145,14 +158,17 @@ class Provider:
         if self._is_compiled(offer):
             self._claim_stored(offer)
             return dict.fromkeys(everything, "it was left when the model was compiled ahead")
+        if self._options.placement == "auto" and self._reads_replaced_constants(offer.graph):
+            reason = "the session shares its weights, which only ONNX Runtime can pack ahead"
+            return dict.fromkeys(everything, reason)
+        hosted = set(self._claims)
         try:
             return self._claim_planned(offer)
         except _ALWAYS_RAISED:
             raise
         except Exception as error:
-            for node_ids, claim in list(self._claims.items()):
-                if not claim.reads_constants:
-                    self._claims.pop(node_ids).region.discard()
+            for node_ids in self._claims.keys() - hosted:
+                self._claims.pop(node_ids).region.discard()
             if self._options.on_error == "raise":
                 raise
             reason = f"omep failed on this graph ({type(error).__name__}: {error})"
@@ -220,6 +236,7 @@ class Provider:
         inputs, outputs = _ports(graph, graph.inputs), _ports(graph, graph.outputs)
         region = Region(self._shim, self._address, inputs, outputs)
         claim = self._add_claim(offer, region, planned.nodes, report)
+        claim.reads_constants = self._reads_replaced_constants(graph)
         if planned.host_call is not None:
             region.run_in_python(host_calls.plain_handler(planned.host_call))
         else:

@@ -22,8 +22,11 @@ typedef const char *text;
 #define ORT_FUNCTIONS(F)                                                                           \
   F(0, ort_status, CreateStatus, (int, text))                                                      \
   F(2, text, GetErrorMessage, (ort_status))                                                        \
+  F(12, ort_status, CloneSessionOptions, (ort_object, ort_object *))                               \
   F(39, ort_status, CreateRunOptions, (ort_object *))                                              \
   F(46, ort_status, RunOptionsSetTerminate, (ort_object))                                          \
+  F(49, ort_status, CreateTensorWithDataAsOrtValue,                                                \
+    (ort_object, void *, size_t, const int64_t *, size_t, int, ort_object *))                      \
   F(51, ort_status, GetTensorMutableData, (ort_object, void **))                                   \
   F(55, ort_status, CastTypeInfoToTensorInfo, (ort_object, ort_object *))                          \
   F(56, ort_status, GetOnnxTypeFromTypeInfo, (ort_object, int *))                                  \
@@ -31,12 +34,16 @@ typedef const char *text;
   F(61, ort_status, GetDimensionsCount, (ort_object, size_t *))                                    \
   F(62, ort_status, GetDimensions, (ort_object, int64_t *, size_t))                                \
   F(63, ort_status, GetSymbolicDimensions, (ort_object, text *, size_t))                           \
+  F(69, ort_status, CreateCpuMemoryInfo, (int, int, ort_object *))                                 \
   F(90, ort_status, KernelContext_GetInput, (ort_object, size_t, ort_object *))                    \
   F(91, ort_status, KernelContext_GetOutput,                                                       \
     (ort_object, size_t, const int64_t *, size_t, ort_object *))                                   \
   F(93, void, ReleaseStatus, (ort_status))                                                         \
+  F(94, void, ReleaseMemoryInfo, (ort_object))                                                     \
   F(96, void, ReleaseValue, (ort_object))                                                          \
   F(97, void, ReleaseRunOptions, (ort_object))                                                     \
+  F(100, void, ReleaseSessionOptions, (ort_object))                                                \
+  F(150, ort_status, AddInitializer, (ort_object, text, ort_object))                               \
   F(211, ort_status, CreateOpAttr, (text, const void *, int, int, ort_object *))                   \
   F(212, void, ReleaseOpAttr, (ort_object))                                                        \
   F(272, ort_status, ReadOpAttr, (ort_object, int, void *, size_t, size_t *))                      \

@@ -5,6 +5,7 @@ typedef struct {
   ort_ep ep;
   session_services services;
   region *regions;     /* those that ONNX Runtime has accepted */
+  ort_object options;  /* a copy of the session's */
   _Atomic bool closed; /* ONNX Runtime has released it, so Python may forget it */
 } provider;
 
@@ -79,6 +80,7 @@ static void release_ep(ort_ep_factory *factory, ort_ep *ep) {
     omep_free_region(r);
   }
   pool_drop_unused(&p->services.arenas, UINT64_MAX);
+  if (p->options) ort.ReleaseSessionOptions(p->options);
   p->closed = true;
 }
 
@@ -89,7 +91,12 @@ static ort_status create_ep(ort_ep_factory *factory, const ort_object *devices,
   if (!p) return ort.CreateStatus(ORT_FAIL, "Failed to allocate memory for the provider");
   p->ep = (ort_ep){ORT_VERSION, get_name, get_capability, compile, release_compute_infos,
                    .OnRunStart = on_run_start, .OnRunEnd = on_run_end};
-  ort_status status = UNANSWERED;
+  ort_status status = ort.CloneSessionOptions(session_options, &p->options);
+  if (status) {
+    free(p);
+    return status;
+  }
+  status = UNANSWERED;
   python.open(&status, p, session_options);
   if (status) release_ep(factory, &p->ep);
   else *ep = &p->ep;
@@ -167,6 +174,19 @@ EXPORT void omep_configure(provider *p, int64_t threads, int guard, const openmp
   p->services.threads = threads;
   if (borrowed) p->services.openmp = *borrowed;
   p->services.guard = guard;
+}
+
+/* Whether SessionOptions.add_initializer has replaced a constant, which the graph does not show.
+ * Nothing reads that list, but a name cannot be added to it twice. So ask once for each name. */
+EXPORT bool omep_is_replaced(provider *p, text name) {
+  static float data;
+  ort_object memory = NULL, value = NULL;
+  bool added = known(ort.CreateCpuMemoryInfo(0, 0, &memory)) &&
+               known(ort.CreateTensorWithDataAsOrtValue(memory, &data, 4, NULL, 0, 1, &value)) &&
+               known(ort.AddInitializer(p->options, name, value));
+  if (value) ort.ReleaseValue(value);
+  if (memory) ort.ReleaseMemoryInfo(memory);
+  return !added;
 }
 
 EXPORT bool omep_is_closed(provider *p) { return p->closed; }
