@@ -1,0 +1,60 @@
+"""onnx-mlir behind the compiler interface. A warm start imports no more than this does."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from omep.compilers.interface import Compiler, HostCall, Survey
+from omep.compilers.manifest import Manifest
+from omep.compilers.onnx_mlir.discovery import find_onnx_mlir
+from omep.compilers.onnx_mlir.flags import parse_flags, with_defaults
+from omep.graph.model import Graph
+from omep.hashing import digest
+from omep.native.cpu import host_cpu
+from omep.native.toolchain import toolchain_identity
+from omep.options import Options
+
+
+@functools.cache
+def _source_digest() -> str:
+    """omep's own rules and adapter shape the code too."""
+    paths = sorted(Path(__file__).parent.rglob("*"))
+    return digest(*(path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h")))
+
+
+class OnnxMlirCompiler(Compiler):
+    name = "onnx-mlir"
+    embeds_weights = True
+
+    def __init__(self, options: Options) -> None:
+        """Raises if onnx-mlir or om_pyrt is missing, or the flags cannot be used."""
+        own_flags = parse_flags(options.compile_options)
+        self._uses_om_pyrt = options.runtime == "om_pyrt"
+        self.installation = find_onnx_mlir(options)
+        self.flags = with_defaults(own_flags, host_cpu(), self.installation.host_cpu)
+        if self._uses_om_pyrt:
+            from omep.compilers.onnx_mlir.pyrt import import_om_pyrt
+
+            import_om_pyrt()
+
+    def identity(self) -> str:
+        rest = digest(self.installation.identity, toolchain_identity(), _source_digest())
+        return " | ".join([self.installation.version, *self.flags, host_cpu().identity, rest])
+
+    def survey(self, graph: Graph) -> Survey:
+        from omep.compilers.onnx_mlir.lowering import survey
+
+        return survey(graph)
+
+    def compile(self, region: Graph, folder: Path, timeout: float) -> Manifest:
+        from omep.compilers.onnx_mlir.building import build_region
+
+        return build_region(region, folder, timeout, self.installation, self.flags, self.identity())
+
+    def host_call(self, manifest: Manifest, folder: Path) -> HostCall | None:
+        if not self._uses_om_pyrt:
+            return None
+        from omep.compilers.onnx_mlir.pyrt import PyrtRegion
+
+        return PyrtRegion(manifest, folder)

@@ -1,0 +1,156 @@
+"""From a graph to what onnx-mlir can take of it, and from a region to its stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from omep.compilers.interface import Survey
+from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
+from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
+from omep.compilers.onnx_mlir.program import GIVEN, Program, Step, Value
+from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
+from omep.compilers.onnx_mlir.sizes import RefusalError
+from omep.graph.model import Graph, Node, TensorType
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One model for onnx-mlir. It has no outputs if the region needs nothing of it."""
+
+    graph: Graph
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class LoweredRegion:
+    program: Program
+    stages: tuple[Stage, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+class _Reader:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.program = Program()
+        self.values: dict[str, Value] = {}
+
+    def value(self, name: str) -> Value:
+        if name not in self.values:
+            known = self.graph.types.get(name)
+            if name in self.graph.constants:
+                self.values[name] = self.program.constant(self.graph.constants[name])
+            elif known is None:
+                raise RefusalError("an input is no tensor of a type that onnx-mlir supports")
+            else:
+                refuse_if(known.shape is None, "the rank of an input is unknown")
+                self.values[name] = self.program.given(known)
+        dtype = self.values[name].dtype
+        refuse_if(dtype not in ANY, f"onnx-mlir does not support {dtype.numpy} on every CPU")
+        return self.values[name]
+
+    def read(self, node: Node) -> None:
+        refuse_if(node.domain, f"onnx-mlir does not support the domain {node.domain}")
+        has_bodies = any(isinstance(value, Graph) for value in node.attributes.values())
+        refuse_if(has_bodies, "ORT runs control flow; its bodies are compiled on their own")
+        inputs = [self.value(name) if name else None for name in node.inputs]
+        wanted = tuple(bool(name) for name in node.outputs)
+        self.program.guard.subject = node.op_type
+        site = Site(self.program, node.op_type, inputs, dict(node.attributes), wanted)
+        results = convert(site, self.graph.opsets[""])
+        for name, result in zip(node.outputs, results, strict=False):
+            if name and result is not None:
+                self.values[name] = result
+
+
+def survey(graph: Graph) -> Survey:
+    reader, refusals, types = _Reader(graph), {}, {}
+    for position, node in enumerate(graph.nodes):
+        known = reader.program.guard.equality_count
+        try:
+            reader.read(node)
+        except RefusalError as refusal:
+            reader.program.guard.forget_equalities(known)
+            refusals[position] = str(refusal)
+    for position, node in enumerate(graph.nodes):
+        if position not in refusals:
+            for name in reader.values.keys() & node.outputs:
+                types[name] = reader.program.type_of(reader.values[name])
+    return Survey(refusals, types)
+
+
+def lower(region: Graph) -> LoweredRegion:
+    """Raises ``RefusalError`` for a node that the survey would refuse."""
+    reader = _Reader(region)
+    program = reader.program
+    inputs = tuple(reader.value(name) for name in region.inputs)
+    for node in region.nodes:
+        reader.read(node)
+    outputs = []
+    for value in map(reader.value, region.outputs):
+        # Even a value that passes through untouched, so that a region always has a library.
+        if value.constant is not None or value.stage == GIVEN:
+            value = Site(program, "Identity", [value]).output(value.shape)
+        program.slot(value)
+        outputs.append(value)
+    # Backwards, so that each stage knows what the later ones need.
+    stages = [_stage(program, stage) for stage in reversed(range(program.stage + 1))]
+    return LoweredRegion(program, tuple(reversed(stages)), inputs, tuple(outputs))
+
+
+def _stage(program: Program, stage: int) -> Stage:
+    outputs = tuple(value for value in program.slots if value.stage == stage)
+    guard = program.guard
+    guard.rewind(stage)
+    foreseen = [
+        -1 if axis in value.measured_axes else size
+        for value in outputs
+        for axis, size in enumerate(value.shape)
+    ]
+    guard.stages[stage] += [
+        f"result->shapes[{i}] = {guard.text(n)};" for i, n in enumerate(foreseen)
+    ]
+    needed, steps = set(outputs), list[Step]()
+    for step in reversed(program.steps):
+        if step.stage == stage and needed.intersection(step.outputs):
+            steps.append(step)
+            needed.update(value for value in step.inputs if value and value.constant is None)
+    steps.reverse()
+    read = dict.fromkeys(value for step in steps for value in step.inputs if value)
+    constants = {f"c{v.name}": v.constant for v in read if v.constant is not None}
+    inputs = tuple(value for value in read if value.constant is None and value.stage != stage)
+    for value in inputs:
+        program.slot(value)
+    made = [value for step in steps for value in step.outputs if value]
+    types = {value.name: program.type_of(value) for value in made}
+    types.update({value.name: _input_type(program, value) for value in inputs})
+    names = [tuple(value.name for value in values) for values in (inputs, outputs)]
+    graph = Graph(
+        tuple(map(_node, steps)), names[0], names[1], types, constants, {"": TARGET_OPSET}
+    )
+    return Stage(graph, inputs, outputs)
+
+
+def _input_type(program: Program, value: Value) -> TensorType:
+    """onnx-mlir takes sizes of one name to be equal, so only proven ones share a name."""
+    sizes = [program.guard.resolve(size) for size in value.shape]
+    return TensorType(
+        value.dtype,
+        tuple(
+            size
+            if isinstance(size, int)
+            else "_".join(map(str, ("n", size.factor, *size.variables)))
+            for size in sizes
+        ),
+    )
+
+
+def _node(step: Step) -> Node:
+    inputs = [
+        "" if v is None else v.name if v.constant is None else f"c{v.name}" for v in step.inputs
+    ]
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    outputs = tuple("" if value is None else value.name for value in step.outputs)
+    return Node(step.op_type, tuple(inputs), outputs, step.attributes)

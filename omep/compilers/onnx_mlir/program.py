@@ -1,0 +1,162 @@
+"""A region as onnx-mlir will see it: stages of nodes, each behind a guard.
+
+The guard works out every shape from the inputs. Where it needs data that the region itself
+computes, such as indices, the stage ends there, so that the data can be checked before its use.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from omep.compilers.onnx_mlir.sizes import Guard, Size
+from omep.graph.model import Array, DType, TensorType
+
+Shape = tuple[Size, ...]
+#: The stage of a value that is there from the start.
+GIVEN = -1
+_MOST_TRACKED = 16
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    dtype: DType
+    shape: Shape
+    stage: int = GIVEN
+    constant: Array | None = None
+    #: The sizes that a small integer tensor holds, as an array of objects.
+    elements: Array | None = None
+    #: Bounds on the elements of an integer tensor that is made from a constant.
+    bounds: tuple[int, int] | None = None
+    #: Axes whose sizes the guard learns only from the tensor itself.
+    measured_axes: tuple[int, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node at the opset that onnx-mlir is given."""
+
+    op_type: str
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value | None, ...]
+    attributes: Mapping[str, Any]
+    stage: int
+
+
+@dataclass
+class Program:
+    guard: Guard = field(default_factory=Guard)
+    steps: list[Step] = field(default_factory=list)
+    #: The values that the adapter holds, by their places in its table. Inputs come first.
+    slots: dict[Value, int] = field(default_factory=dict)
+    _value_count: int = 0
+
+    @property
+    def stage(self) -> int:
+        return len(self.guard.stages) - 1
+
+    def value(self, dtype: DType, shape: Sequence[Size], stage: int = GIVEN) -> Value:
+        self._value_count += 1
+        return Value(f"v{self._value_count}", dtype, tuple(shape), stage)
+
+    def constant(self, array: Array) -> Value:
+        value = self.value(DType.of(array), array.shape)
+        value.constant = array
+        if array.dtype.kind in "iu" and array.size:
+            value.bounds = (int(array.min()), int(array.max()))
+        return value
+
+    def given(self, known: TensorType) -> Value:
+        """A value from outside, which is checked against its type."""
+        assert known.shape is not None
+        guard, value = self.guard, self.value(known.dtype, ())
+        slot = self.slot(value)
+        guard.subject = f"input {slot} of the region"
+        rank = len(known.shape)
+        guard.check("REQUIRE", f"values[{slot}].rank == {rank}", f"its rank must be {rank}")
+        for axis, size in enumerate(known.shape):
+            if isinstance(size, int):
+                test = f"values[{slot}].shape[{axis}] == {size}"
+                guard.check("REQUIRE", test, f"its size on axis {axis} must be {size}")
+        self.measure(value, [size if isinstance(size, int) else None for size in known.shape])
+        if known.elements is not None and self.is_trackable(value):
+            found = self.elements(value)
+            for actual, stated in zip(found.flat, known.elements, strict=False):
+                if stated is not None:
+                    guard.require_equal(actual, stated, f"it must hold {stated}")
+            self.track(value, found)
+        return value
+
+    def measure(self, value: Value, shape: Sequence[Size | None]) -> None:
+        """Set the shape, reading the sizes that are ``None`` from the tensor itself."""
+        value.measured_axes = tuple(axis for axis, size in enumerate(shape) if size is None)
+        value.shape = tuple(
+            self.guard.define(f"{self.tensor(value)}.shape[{axis}]", natural=True)
+            if size is None
+            else size
+            for axis, size in enumerate(shape)
+        )
+
+    def slot(self, value: Value) -> int:
+        return self.slots.setdefault(value, len(self.slots))
+
+    def tensor(self, value: Value) -> str:
+        """The value as the guard's C sees it, which ends the stage that computes it."""
+        if value.stage == self.stage:
+            self.guard.end_stage()
+        return f"values[{self.slot(value)}]"
+
+    def static_shape(self, value: Value) -> tuple[int, ...] | None:
+        sizes = [self.guard.resolve(size) for size in value.shape]
+        static = tuple(size for size in sizes if isinstance(size, int))
+        return static if len(static) == value.rank else None
+
+    def is_trackable(self, value: Value) -> bool:
+        shape = self.static_shape(value)
+        if shape is None or value.dtype not in (DType.INT64, DType.INT32, DType.BOOL):
+            return False
+        return value.constant is not None or math.prod(shape) <= _MOST_TRACKED
+
+    def is_at_hand(self, value: Value) -> bool:
+        """Whether the guard can know the elements without ending the stage."""
+        return self.is_trackable(value) and (value.elements is not None or value.stage < self.stage)
+
+    def elements(self, value: Value) -> Array:
+        """The elements of a trackable value."""
+        if value.constant is not None:
+            return value.constant.astype(np.int64).astype(object)
+        if value.elements is None:
+            shape = self.static_shape(value)
+            assert shape is not None
+            tensor = self.tensor(value)
+            reads = (
+                f"integer_at(&{tensor}, {value.dtype.value}, {i})" for i in range(math.prod(shape))
+            )
+            sizes = [self.guard.define(read, natural=False) for read in reads]
+            value.elements = np.array(sizes, object).reshape(shape)
+        return value.elements
+
+    def track(self, value: Value, elements: Array) -> None:
+        sizes = [self.guard.resolve(size) for size in elements.flat]
+        value.elements = np.array(sizes, object).reshape(elements.shape)
+        if all(isinstance(size, int) for size in sizes):
+            value.constant = value.elements.astype(np.int64).astype(value.dtype.numpy)
+
+    def type_of(self, value: Value) -> TensorType:
+        def known(size: Size) -> int | None:
+            size = self.guard.resolve(size)
+            return size if isinstance(size, int) else None
+
+        elements = None if value.elements is None else tuple(map(known, value.elements.flat))
+        if elements is not None and all(element is None for element in elements):
+            elements = () if not elements else None
+        return TensorType(value.dtype, tuple(map(known, value.shape)), elements)
