@@ -119,7 +119,7 @@ def taken_form(case):
     for first_constant in range(len(names), 0, -1):
         form = replace(case, constants=frozenset(names[first_constant:]))
         if refusal(form) is None:
-            return form
+            return form if reference(form) else None
     return None
 
 

@@ -240,9 +240,9 @@ def window_function(site: Site) -> Value:
     return site.output([length], DType.FLOAT32)
 
 
-def _cropped(site: Site) -> Value:
-    """The input without what negative pads take off, which onnx-mlir would write out of bounds."""
-    x, emit = site[0], site.emit
+def _cropped(site: Site, x: Value) -> Value:
+    """Without what the negative pads take off, which onnx-mlir would write out of bounds."""
+    emit = site.emit
     cuts = emit("Min", site[1], site.literal(0))
     before, after = (
         emit("Gather", cuts, site.literal(range(first, first + x.rank))) for first in (0, x.rank)
@@ -268,8 +268,11 @@ def pad(site: Site) -> Value:
     pads = site.sizes(1, "pads")
     refuse_if(len(pads) != 2 * x.rank, "the pads do not match the rank")
     if not all(map(guard.is_natural, pads)):
-        x = site[0] = _cropped(site)
-        site[1] = site.emit("Max", site[1], site.literal(0))
+        growth = site.emit("Max", site[1], site.literal(0))
+        if site.get("mode", "constant") == "constant":
+            return _cropped(site, site.emit("Pad", x, growth, site.optional(2)))
+        x = site[0] = _cropped(site, x)
+        site[1] = growth
         pads = site.sizes(1, "pads")
     shape = list(x.shape)
     for position, amount in enumerate(pads):

@@ -46,7 +46,7 @@ def arg_extreme(site: Site) -> Value:
     return site.output(_reduced(site, [axis]), DType.INT64)
 
 
-@takes("Softmax LogSoftmax Hardmax LpNormalization", FLOATS)
+@takes("Softmax LogSoftmax Hardmax", FLOATS)
 def along_axis(site: Site) -> Value:
     x, axis = site[0], site.own_axis(-1)
     if site.op_type == "LogSoftmax":
@@ -56,6 +56,15 @@ def along_axis(site: Site) -> Value:
         total = site.emit("ReduceSum", site.emit("Exp", shifted), axes)
         return site.emit("Sub", shifted, site.emit("Log", total))
     return site.output(x.shape)
+
+
+@takes("LpNormalization", FLOATS)
+def normalise_lengths(site: Site) -> Value:
+    """Spelled out, because onnx-mlir's own divides a vector of zeros by 0."""
+    site.only("p", 2, 1)
+    x, zero = site[0], site.literal(0, site[0].dtype)
+    norm = site.emit(f"ReduceL{site.get('p', 2)}", x, site.literal([site.own_axis(-1)]))
+    return site.emit("Where", site.emit("Equal", norm, zero), zero, site.emit("Div", x, norm))
 
 
 @takes("MeanVarianceNormalization", FLOAT32, since=9)
