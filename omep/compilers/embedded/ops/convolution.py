@@ -12,6 +12,8 @@ from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Slide, Windows
 from omep.compilers.embedded.ops import sliding
 from omep.compilers.embedded.ops.convolving import Filters, convolve, windows_over
+from omep.compilers.embedded.ops.narrow import Quantised, quantised_product
+from omep.compilers.embedded.ops.patches import can_multiply_patches, patches_and_filters
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
@@ -39,10 +41,10 @@ def _bias(op: Operation, count: int) -> Tensor | None:
     return bias
 
 
-@operator("Conv", reads=Reads.MEMORY)
-def lower_conv(b: Builder, op: Operation) -> Tensor:
-    rank, groups = sliding.spatial_rank(op), op.attribute("group", 1)
-    count, channels, *kernel = _weights_shape(op)
+def conv_slides(b: Builder, op: Operation) -> list[Slide]:
+    """Also checks that the input and the weights fit each other."""
+    sliding.spatial_rank(op)
+    groups, (_, channels, *kernel) = op.attribute("group", 1), _weights_shape(op)
     b.require_equal(op[0].shape[1], channels * groups, "the input's and the weights' channels")
     slides = []
     for size, (slide, after) in zip(op[0].shape[2:], sliding.slides(op, kernel), strict=True):
@@ -50,6 +52,19 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
         b.require(sym.less(-1, room), "size {} is too small for the kernel", size, argument=True)
         outputs = sym.floordiv(room + slide.stride, slide.stride)
         slides.append(replace(slide, outputs=sym.maximum(outputs, 0)))
+    return slides
+
+
+@operator("Conv", reads=Reads.MEMORY)
+def lower_conv(b: Builder, op: Operation) -> Tensor:
+    slides, groups = conv_slides(b, op), op.attribute("group", 1)
+    rank, (count, channels, *_) = len(slides), _weights_shape(op)
+    inputs, weights = Quantised.behind(op[0]), Quantised.behind(op[1])
+    if inputs and weights and can_multiply_patches(inputs, weights, groups):
+        result = quantised_product(b, *patches_and_filters(b, inputs, weights, slides))
+        if (bias := _bias(op, count)) is not None:
+            result = result.map("add", b.in_memory(bias).broadcast_to(result.shape).expr)
+        return sliding.from_images(result, rank)
     windows = windows_over(op[0], channels * groups, slides)
     shape = (groups, count // groups, channels, windows.y.taps, windows.x.taps)
     filters = Filters(b.reshape(op[1], shape), _bias(op, count))

@@ -7,6 +7,7 @@ moves floats, and only its innermost instruction differs.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
@@ -59,6 +60,11 @@ class Quantised:
 
     def is_uniform_along(self, *axes: int) -> bool:
         return (self.zero.axes | self.scale.axes).isdisjoint(a % self.values.rank for a in axes)
+
+    def moved(self, values: Tensor, axes: Sequence[int | None]) -> Quantised:
+        """For rearranged values, given where the axes of the zero and the scale went."""
+        zero, scale = (Tensor(self.values.shape, x).arranged(axes) for x in (self.zero, self.scale))
+        return Quantised(values, zero.expr, scale.expr)
 
     def beside_product(self, part: Expr, rank: int) -> Expr:
         """The zero or the scale of a right-hand matrix, over a product of this rank."""

@@ -105,14 +105,14 @@ def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     return [quantise(b, x, scale, zero), scale, zero]
 
 
-def _require_bytes(op: Operation, *positions: int) -> None:
+def require_bytes(op: Operation, *positions: int) -> None:
     for at in positions:
         op.require_types(*BYTES, position=at)
 
 
 @operator("MatMulInteger", reads=Reads.MEMORY)
 def lower_matmul_integer(b: Builder, op: Operation) -> Tensor:
-    _require_bytes(op, 0, 1)
+    require_bytes(op, 0, 1)
 
     def multiply(x: Tensor, w: Tensor) -> Tensor:
         left = quantised(b, x, None, op.optional(2), -2)
@@ -127,7 +127,7 @@ def lower_matmul_integer(b: Builder, op: Operation) -> Tensor:
 
 @operator("QLinearMatMul", reads=Reads.MEMORY)
 def lower_qlinear_matmul(b: Builder, op: Operation) -> Tensor:
-    _require_bytes(op, 0, 3)
+    require_bytes(op, 0, 3)
 
     def multiply(x: Tensor, w: Tensor) -> Tensor:
         left, right = quantised(b, x, op[1], op[2], -2), quantised(b, w, op[4], op[5], -1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.tensor import Tensor
@@ -78,6 +78,7 @@ class Reads(enum.Enum):
 
 
 Lowering = Callable[[Builder, Operation], Tensor | Sequence[Tensor | None]]
+AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ MICROSOFT = "com.microsoft"
 
 def operator(
     *op_types: str, reads: Reads = Reads.INLINE, domain: str = ""
-) -> Callable[[Lowering], Lowering]:
-    def register(lower: Lowering) -> Lowering:
+) -> Callable[[AnyLowering], AnyLowering]:
+    def register(lower: AnyLowering) -> AnyLowering:
         for op_type in op_types:
             OPERATORS[domain, op_type] = Operator(lower, reads)
         return lower
