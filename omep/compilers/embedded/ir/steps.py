@@ -105,6 +105,7 @@ class Call(Step):
     #: ``epilogue``. The loop that reads the matrix may then move into the kernel.
     columns: Size | None = None
     #: Whether the matrix may become columns of a wider one, whose row is the field ``out_pixel``.
+    #: Such a kernel also has the field ``companion``.
     takes_row_stride: bool = False
 
     def _values(self) -> Iterator[Any]:

@@ -19,6 +19,8 @@ typedef struct {
   float *out;
   int64_t out_pixel;
   omep_loop epilogue;
+  /* Null, or a matrix like the output that the epilogue will read. */
+  const float *companion;
 } omep_channelwise_args;
 
 int omep_channelwise(omep_runtime *rt, const omep_channelwise_args *args);

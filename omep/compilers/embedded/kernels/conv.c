@@ -78,14 +78,17 @@ static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *d
   place at = {row / in->y.outputs, row % in->y.outputs, first % in->x.outputs};
   const float *table[MOST_TAPS * MOST_PIXELS];
   job->pixels = table;
+  /* The strips to come will need the end of the windows' last row first. */
+  const int64_t lead = plan->offsets[job->taps - 1] + 2 * tallest * pixel_step;
+  job->later_pixels = stream_of(0, tallest * pixel_step, rounds_for(job, tallest));
 
   for (int64_t pixel = first, finished = first; pixel < end;) {
     const int64_t height = next_strip(end - pixel, tallest), run = inner_run(plan, at);
-    job->strips = 1, job->tap_pixels = 0;
+    const float *corner = window_corner(in, data, at);
+    job->strips = 1, job->tap_pixels = 0, job->later_pixels.next = (const char *)(corner + lead);
     if (run >= height) {
       const int64_t most = min_size(min_size(run, batch), end - pixel - 3 * tallest);
       if (most >= 2 * tallest) job->strips = most / tallest;
-      const float *corner = window_corner(in, data, at);
       UNROLL for (int p = 0; p < MOST_PIXELS; p++) table[p] = corner + p * pixel_step;
       job->strip_step = height * pixel_step;
       move_on(&at, in, job->strips * height);
@@ -94,6 +97,7 @@ static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *d
       job->tap_pixels = MOST_PIXELS;
     }
     job->out = c->out + pixel * c->out_pixel + column;
+    if (is_last && c->companion) job->companion = c->companion + (job->out - c->out);
     omep_multiply_taps(job, height);
     pixel += job->strips * height;
     if (is_last && (pixel - finished >= batch || pixel == end)) {
@@ -136,8 +140,8 @@ static void convolve_block(const void *context, int64_t unit) {
     };
     const int64_t next =
         is_last ? next_unit : panel_offset(layout, group, channel + layout->chunk, column);
-    fetch_meanwhile(&job, c->filters + next, layout->taps * layout->chunk * plan->block_columns,
-                    end - first);
+    job.later_filters = stream_of(c->filters + next, layout->taps * layout->chunk * plan->block_columns,
+                                  rounds_for(&job, end - first) * filter_fetches(job.vectors));
     if (c->channel_step != 1) job.taps *= job.channels, job.channels = 1;
     const float *data = c->in.data + (group * layout->channels + channel) * c->channel_step;
     convolve_chunk(plan, &job, data, first, end, out_column, is_last && can_finish);

@@ -21,6 +21,8 @@ typedef struct {
   float *out;
   int64_t out_pixel;
   omep_loop epilogue;
+  /* Null, or a matrix like the output that the epilogue will read. */
+  const float *companion;
 } omep_conv_args;
 
 int omep_conv(omep_runtime *rt, const omep_conv_args *args);

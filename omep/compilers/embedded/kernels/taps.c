@@ -17,77 +17,117 @@ INLINE void multiply_channel(tile_sums sums, const float *const *pixels, int64_t
   }
 }
 
+/* Where a tile lies: `shift` is added to each pixel's pointer. */
+#define TILE_PARAMETERS omep_taps *job, int64_t shift, const float *filters, float *out, int64_t column
+
+INLINE void fetch_tile(const float *corner, int64_t out_pixel, int height, int vectors) {
+  UNROLL for (int p = 0; p < height; p++, corner += out_pixel) {
+    UNROLL for (int i = 0; i < vectors * LANES; i += 16) __builtin_prefetch(corner + i);
+  }
+}
+
+/* For a panel that ends within a vector. */
+static __attribute__((noinline)) void store_ragged(float *to, int64_t step, const vf32 *from,
+                                                   int height, int n) {
+  ROLLED for (int p = 0; p < height; p++) store_f32(to + p * step, n, from[p]);
+}
+
 INLINE void start_sums(tile_sums sums, const omep_taps *job, const float *out, int64_t column,
                        int height, int vectors) {
+  if (job->companion) fetch_tile(job->companion + (out - job->out), job->out_pixel, height, vectors);
   if (job->accumulate) {
+    const int n = min_size(job->columns - column - (vectors - 1) * LANES, LANES);
     UNROLL for (int p = 0; p < height; p++, out += job->out_pixel) {
-      UNROLL for (int v = 0; v < vectors; v++) sums[p][v] = load_f32(out + v * LANES, LANES);
+      UNROLL for (int v = 0; v < vectors - 1; v++) sums[p][v] = load_f32(out + v * LANES, LANES);
+      sums[p][vectors - 1] = load_f32(out + (vectors - 1) * LANES, n);
     }
     return;
   }
+  fetch_tile(out, job->out_pixel, height, vectors);
   UNROLL for (int v = 0; v < vectors; v++) {
     const vf32 bias = job->bias ? load_f32(job->bias + column + v * LANES, LANES) : 0.f;
     UNROLL for (int p = 0; p < height; p++) sums[p][v] = bias;
   }
 }
 
-INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64_t strip,
+INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64_t shift,
                                      const float *filters, int height, int vectors) {
   const float *pixels[MOST_PIXELS];
-  UNROLL for (int p = 0; p < height; p++) pixels[p] = job->pixels[p] + strip * job->strip_step;
+  UNROLL for (int p = 0; p < height; p++) {
+    pixels[p] = job->pixels[p] + shift;
+    KEEP_IN_REGISTER(pixels[p]);
+  }
   const int64_t *offset = job->offsets, *end = offset + job->taps;
   ROLLED for (; offset != end; offset++, filters += vectors * LANES) {
     multiply_channel(sums, pixels, *offset, filters, height, vectors);
   }
 }
 
-INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t strip, const float *filters,
+INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t shift, const float *filters,
                               int height, int vectors) {
-  const char *ahead = job->ahead;
-  const int64_t ahead_step = job->ahead_step;
+  const char *later_filters = job->later_filters.next, *later_pixels = job->later_pixels.next;
+  const float *const *table = job->pixels;
   int64_t tap = 0;
   ROLLED do {
     const float *pixels[MOST_PIXELS];
-    UNROLL for (int p = 0; p < height; p++) pixels[p] = job->pixels[tap * job->tap_pixels + p];
-    int64_t k = job->offsets[tap] + strip * job->strip_step;
+    UNROLL for (int p = 0; p < height; p++) pixels[p] = table[p];
+    int64_t k = job->offsets[tap] + shift;
     const int64_t rounds_end = k + (job->channels & -CHANNELS_PER_ROUND);
-    ROLLED for (; k != rounds_end; k += CHANNELS_PER_ROUND) {
-      UNROLL for (int i = 0; i < fetches_per_round(vectors); i++, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
+    ROLLED while (k != rounds_end) {
+      __builtin_prefetch(later_pixels, 0, 2);
+      later_pixels += job->later_pixels.step;
+      UNROLL for (int i = 0; i < filter_fetches(vectors); i++) {
+        __builtin_prefetch(later_filters, 0, 2);
+        later_filters += job->later_filters.step;
+        KEEP_IN_REGISTER(later_filters);
       }
       UNROLL for (int i = 0; i < CHANNELS_PER_ROUND; i++, filters += vectors * LANES) {
         multiply_channel(sums, pixels, k + i, filters, height, vectors);
       }
+      k += CHANNELS_PER_ROUND;
+      KEEP_IN_REGISTER(k);
     }
     const int64_t end = k + (job->channels & (CHANNELS_PER_ROUND - 1));
     ROLLED for (; k != end; k++, filters += vectors * LANES) {
+      KEEP_IN_REGISTER(k);
       multiply_channel(sums, pixels, k, filters, height, vectors);
     }
+    table += job->tap_pixels;
   } while (++tap < job->taps);
-  job->ahead = ahead;
+  job->later_filters.next = later_filters, job->later_pixels.next = later_pixels;
 }
 
-INLINE void multiply_tile(omep_taps *job, int64_t strip, int64_t column, int height, int vectors) {
-  const float *filters = job->filters + column * job->taps * job->channels;
-  float *out = job->out + strip * height * job->out_pixel + column;
+INLINE void multiply_tile(TILE_PARAMETERS, int height, int vectors) {
   tile_sums sums;
   start_sums(sums, job, out, column, height, vectors);
   if (job->channels == 1 && job->tap_pixels == 0) {
-    multiply_single_channels(sums, job, strip, filters, height, vectors);
+    multiply_single_channels(sums, job, shift, filters, height, vectors);
   } else {
-    multiply_channels(sums, job, strip, filters, height, vectors);
+    multiply_channels(sums, job, shift, filters, height, vectors);
   }
-  const int64_t out_pixel = job->out_pixel;
-  UNROLL for (int p = 0; p < height; p++, out += out_pixel) {
-    UNROLL for (int v = 0; v < vectors; v++) store_f32(out + v * LANES, LANES, sums[p][v]);
+  const int64_t out_pixel = job->out_pixel, left = job->columns - column;
+  if (__builtin_expect(left >= vectors * LANES, 1)) {
+    UNROLL for (int p = 0; p < height; p++, out += out_pixel) {
+      UNROLL for (int v = 0; v < vectors; v++) store_f32(out + v * LANES, LANES, sums[p][v]);
+    }
+    return;
   }
+  vf32 last[MOST_PIXELS];
+  UNROLL for (int p = 0; p < height; p++) {
+    UNROLL for (int v = 0; v < vectors - 1; v++) {
+      store_f32(out + p * out_pixel + v * LANES, LANES, sums[p][v]);
+    }
+    last[p] = sums[p][vectors - 1];
+  }
+  store_ragged(out + (vectors - 1) * LANES, out_pixel, last, height, left & (LANES - 1));
 }
 
-typedef void tile_function(omep_taps *job, int64_t strip, int64_t column);
+typedef void tile_function(TILE_PARAMETERS);
 
 #define TILE(height, vectors)                                                                     \
-  static void tile_##height##_##vectors(omep_taps *job, int64_t strip, int64_t column) {          \
-    if (height <= strip_pixels(vectors)) multiply_tile(job, strip, column, height, vectors);      \
+  static void tile_##height##_##vectors(TILE_PARAMETERS) {                                        \
+    if (height > strip_pixels(vectors)) return;                                                   \
+    multiply_tile(job, shift, filters, out, column, height, vectors);                             \
   }
 #define TILES(height) TILE(height, 1) TILE(height, 2) TILE(height, 3)
 TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) TILES(7) TILES(8)
@@ -96,32 +136,18 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) TILES(7) TILES(8)
 static tile_function *const tiles[MOST_PIXELS][MOST_VECTORS] = {
     NAMES(1), NAMES(2), NAMES(3), NAMES(4), NAMES(5), NAMES(6), NAMES(7), NAMES(8)};
 
-/* A panel that ends within a vector goes through a buffer. */
-static void multiply_ragged(omep_taps *job, int64_t strip, int64_t column, int64_t height) {
-  float whole[MOST_PIXELS][MOST_VECTORS * LANES] ALIGNED;
-  const int64_t columns = job->columns - column, out_pixel = job->out_pixel;
-  float *const origin = job->out, *out = origin + strip * height * out_pixel + column;
-  const bool accumulate = job->accumulate;
-  job->out_pixel = MOST_VECTORS * LANES, job->accumulate = false;
-  job->out = whole[0] - strip * height * job->out_pixel - column;
-  tiles[height - 1][(columns - 1) / LANES](job, strip, column);
-  job->out = origin, job->out_pixel = out_pixel, job->accumulate = accumulate;
-
-  ROLLED for (int64_t p = 0; p < height; p++, out += out_pixel) {
-    FOR_VECTORS(i, 0, columns, {
-      const vf32 sum = load_f32(whole[p] + i, LANES);
-      store_f32(out + i, n, accumulate ? sum + load_f32(out + i, n) : sum);
-    })
-  }
-}
-
 void omep_multiply_taps(omep_taps *job, int64_t height) {
   const int64_t width = job->vectors * LANES, columns = job->columns;
+  const int64_t panel = width * job->taps * job->channels;
   tile_function *const *const row = tiles[height - 1], *const whole = row[job->vectors - 1];
-  for (int64_t strip = 0; strip < job->strips; strip++) {
+  float *out = job->out;
+  for (int64_t strip = 0, shift = 0; strip < job->strips; strip++, shift += job->strip_step) {
+    const float *filters = job->filters;
     int64_t column = 0;
-    for (; column + width <= columns; column += width) whole(job, strip, column);
-    if (columns % LANES) multiply_ragged(job, strip, column, height);
-    else if (column < columns) row[(columns - column) / LANES - 1](job, strip, column);
+    for (; column + width <= columns; column += width, filters += panel) {
+      whole(job, shift, filters, out + column, column);
+    }
+    if (column < columns) row[(columns - column - 1) / LANES](job, shift, filters, out + column, column);
+    out += height * job->out_pixel;
   }
 }

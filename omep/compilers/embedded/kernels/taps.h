@@ -9,6 +9,12 @@
 #define MOST_VECTORS 3
 #define CHANNELS_PER_ROUND 4
 
+/* Memory to fetch while multiplying, and the bytes from one fetch to the next. It is never read. */
+typedef struct {
+  const char *next;
+  int64_t step;
+} omep_stream;
+
 typedef struct {
   /* Channel k of a tap of a pixel is pixels[tap * tap_pixels + pixel][offsets[tap] + k]. */
   const float *const *pixels;
@@ -25,9 +31,10 @@ typedef struct {
   bool accumulate;
   float *out;
   int64_t out_pixel;
-  /* Memory to fetch meanwhile, and the bytes from one fetch to the next. It is never read. */
-  const char *ahead;
-  int64_t ahead_step;
+  /* Null, or a matrix like the output whose elements are fetched with the output's. */
+  const float *companion;
+  /* A round fetches filter_fetches() times from the first, and once from the second. */
+  omep_stream later_filters, later_pixels;
 } omep_taps;
 
 /* The tallest strip whose sums fit the registers. */
@@ -40,20 +47,22 @@ INLINE int64_t next_strip(int64_t left, int64_t tallest) {
   return left >= 4 * tallest ? tallest : ceil_div(left, ceil_div(left, tallest));
 }
 
-/* Enough to fetch one block of filters while two strips use another. */
-INLINE int fetches_per_round(int vectors) { return (vectors * LANES + 7) / 8; }
+/* Enough to fetch one block of filters while two or three strips use another. */
+INLINE int filter_fetches(int vectors) { return (vectors * LANES + 7) / 8; }
 
-/* Spreads the fetching of some floats over the work on this many pixels. */
-INLINE void fetch_meanwhile(omep_taps *job, const float *from, int64_t floats, int64_t pixels) {
-  const int64_t strips = ceil_div(pixels, strip_pixels(job->vectors));
-  const int64_t rounds = strips * job->taps * (job->channels / CHANNELS_PER_ROUND);
-  const int64_t fetches = rounds * max_size(job->columns / (job->vectors * LANES), 1) *
-                          fetches_per_round(job->vectors);
-  job->ahead = (const char *)from;
-  job->ahead_step = min_size(ceil_div(floats * sizeof(float), max_size(fetches, 1)), 64);
+/* The rounds of the inner loop that this many pixels take. */
+INLINE int64_t rounds_for(const omep_taps *job, int64_t pixels) {
+  return ceil_div(pixels, strip_pixels(job->vectors)) * job->taps *
+         (job->channels / CHANNELS_PER_ROUND) * ceil_div(job->columns, job->vectors * LANES);
 }
 
-/* `height` is the pixels in a strip. It moves `ahead` on. */
+/* Spreads some floats over this many fetches. */
+INLINE omep_stream stream_of(const float *from, int64_t floats, int64_t fetches) {
+  const int64_t step = ceil_div(floats * sizeof(float), max_size(fetches, 1));
+  return (omep_stream){(const char *)from, min_size(step, 64)};
+}
+
+/* `height` is the pixels in a strip. It moves the streams on. */
 void omep_multiply_taps(omep_taps *job, int64_t height);
 
 #endif

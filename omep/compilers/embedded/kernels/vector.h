@@ -41,6 +41,18 @@ INLINE vmask first_lanes(int n) { return CONVERT(lane_numbers() < n, vmask); }
 
 typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
 
+#if defined(__AVX512F__) || LANES != 8
+#define STORE_FIRST_LANES(to, n, value) __builtin_masked_store(first_lanes(n), value, to)
+#else
+/* AVX2's masked store takes AMD's cores dozens of cycles. */
+#define STORE_FIRST_LANES(to, n, value)                                                           \
+  do {                                                                                            \
+    if (n & 4) __builtin_memcpy(to, &value, 4 * sizeof *to), to += 4, value.lo = value.hi;        \
+    if (n & 2) __builtin_memcpy(to, &value, 2 * sizeof *to), to += 2, value.s0 = value.s2;        \
+    if (n & 1) *to = value.s0;                                                                    \
+  } while (0)
+#endif
+
 #define DEFINE_VECTOR(T, element)                                                                 \
   typedef element T;                                                                              \
   typedef T v##T __attribute__((ext_vector_type(LANES)));                                         \
@@ -51,7 +63,7 @@ typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
     return value;                                                                                 \
   }                                                                                               \
   INLINE void store_##T(T *to, int n, v##T value) {                                               \
-    if (n < LANES) __builtin_masked_store(first_lanes(n), value, to);                             \
+    if (n < LANES) STORE_FIRST_LANES(to, n, value);                                               \
     else __builtin_memcpy(to, &value, sizeof value);                                              \
   }                                                                                               \
   /* For a stride that is 1, or 0 where the axis turns out to be broadcast. */                    \

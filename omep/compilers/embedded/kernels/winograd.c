@@ -121,12 +121,22 @@ static void multiply_strips(omep_taps *job, const float *inputs, int64_t tiles) 
   }
 }
 
-static void multiply_point(const winograd_plan *plan, float *slots, int64_t tiles, int64_t point) {
+typedef struct {
+  const float *from;
+  int64_t floats;
+} stretch;
+
+static void multiply_point(const winograd_plan *plan, float *slots, int64_t tiles, int64_t point,
+                           stretch wanted) {
   const omep_layout *layout = &plan->args->spectral;
   const int64_t width = layout->vectors * LANES, columns = round_up(layout->columns, LANES);
   const int64_t fitting = OMEP_BLOCK_BYTES / 4 / sizeof(float) / layout->chunk, no_offset = 0;
   const int64_t block = fitting >= columns ? columns : even_part(columns, fitting, width);
   float *products = slots + point * plan->point_step;
+  const omep_taps whole = {.taps = 1, .channels = layout->channels, .vectors = layout->vectors,
+                           .columns = columns};
+  const int64_t rounds = rounds_for(&whole, tiles);
+  omep_stream later_pixels = stream_of(wanted.from, wanted.floats, rounds);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
     for (int64_t column = 0; column < columns; column += block) {
       omep_taps job = {
@@ -136,10 +146,35 @@ static void multiply_point(const winograd_plan *plan, float *slots, int64_t tile
           .accumulate = channel > 0, .out = products + column, .out_pixel = plan->tile_step,
       };
       const int64_t floats = job.channels * job.columns;
-      fetch_meanwhile(&job, job.filters + floats, floats, tiles);
+      const int64_t fetches = rounds_for(&job, tiles) * filter_fetches(job.vectors);
+      job.later_filters = stream_of(job.filters + floats, floats, fetches);
+      job.later_pixels = later_pixels;
       multiply_strips(&job, products + plan->shift * plan->point_step + channel, tiles);
+      later_pixels = job.later_pixels;
     }
   }
+}
+
+/* While a block is multiplied, it fetches what its end and the next block's start will touch.
+ * Each point takes a share of one row of the block's outputs, companions or following inputs. */
+static stretch to_fetch(const winograd_plan *plan, place at, int64_t cells, int64_t point) {
+  const omep_conv_args *c = &plan->conv;
+  const omep_windows *in = &c->in;
+  const int64_t kinds = c->companion ? 3 : 2, turns = plan->points / kinds;
+  const int64_t kind = point / turns, turn = point % turns, shares = turns / plan->height;
+  if (kind == kinds || shares == 0 || turn >= shares * plan->height) return (stretch){c->out};
+  const int64_t span = min_size(cells * plan->width * in->x.dilation, in->x.outputs);
+  const int64_t pixels = ceil_div(span, shares), y = at.y + turn / shares * in->y.dilation;
+  const int64_t x = at.x + turn % shares * pixels;
+  if (kind > 0) {
+    const int64_t pixel = (at.image * in->y.outputs + y) * in->x.outputs + x;
+    return (stretch){(kind == 1 ? c->out : c->companion) + pixel * c->out_pixel, pixels * c->out_pixel};
+  }
+  const bool wraps = at.x + span >= in->x.outputs;
+  const int64_t row = y + (in->y.taps - 1 + wraps * plan->height) * in->y.dilation - in->y.pad;
+  const int64_t column = x + span - wraps * in->x.outputs + (in->x.taps - 1) * in->x.dilation - in->x.pad;
+  return (stretch){in->data + at.image * in->image_step + row * in->y.step + column * in->x.step,
+                   pixels * in->x.step};
 }
 
 /* Each worker has scratch of its own, and takes blocks until none is left. */
@@ -149,9 +184,11 @@ static void work_on_blocks(const void *context, int64_t worker) {
   for (int64_t block; (block = __atomic_fetch_add(&plan->next_block, 1, __ATOMIC_RELAXED)) < plan->blocks;) {
     const int64_t first = block * plan->block_cells;
     const int64_t end = min_size(first + plan->block_cells, plan->cells);
+    const place at = place_of(plan, first);
     transform_cells(plan, slots, first, end, false);
     for (int64_t point = 0; point < plan->points; point++) {
-      multiply_point(plan, slots, (end - first) * plan->conv.in.x.dilation, point);
+      multiply_point(plan, slots, (end - first) * plan->conv.in.x.dilation, point,
+                     to_fetch(plan, at, end - first, point));
     }
     transform_cells(plan, slots, first, end, true);
   }
@@ -166,7 +203,8 @@ static void share_inputs(const void *context, int64_t cell) {
 
 static void share_points(const void *context, int64_t point) {
   const winograd_plan *plan = context;
-  multiply_point(plan, plan->scratch, plan->cells * plan->conv.in.x.dilation, point);
+  multiply_point(plan, plan->scratch, plan->cells * plan->conv.in.x.dilation, point,
+                 (stretch){plan->scratch});
 }
 
 static void share_outputs(const void *context, int64_t cell) {
@@ -218,7 +256,7 @@ static int convolve(omep_runtime *rt, winograd_plan *plan) {
 int omep_winograd(omep_runtime *rt, const omep_winograd_args *w) {
   const omep_windows *in = &w->direct.in;
   winograd_plan plan = {w, w->direct, omep_winograd_transforms(w->points_y, w->points_x)};
-  plan.conv.epilogue = w->epilogue;
+  plan.conv.epilogue = w->epilogue, plan.conv.companion = w->companion;
   if (!w->is_worthwhile || output_pixels(in) == 0) return omep_conv(rt, &plan.conv);
   plan.height = w->points_y - in->y.taps + 1, plan.width = w->points_x - in->x.taps + 1;
   plan.points = w->points_y * w->points_x;

@@ -18,8 +18,9 @@ typedef struct {
   /* As omep_spectra leaves them. */
   omep_layout spectral;
   const float *spectra;
-  /* Stands for the direct one's. */
+  /* These stand for the direct one's. */
   omep_loop epilogue;
+  const float *companion;
 } omep_winograd_args;
 
 int omep_winograd(omep_runtime *rt, const omep_winograd_args *args);

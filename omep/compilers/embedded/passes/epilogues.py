@@ -59,7 +59,16 @@ def _fused(call: Call, loop: Loop) -> Call | None:
     fields = _writing_to(matrix, call.fields)
     if expr is Tile(result.dtype):
         return Call(call.kernel, fields)
+    if call.takes_row_stride:
+        fields["companion"] = _companion(Tensor(value.shape, expr), matrix)
     return Call(call.kernel, fields | {"epilogue": epilogue(Tensor(value.shape, expr))})
+
+
+def _companion(value: Tensor, matrix: Tensor) -> Tensor | None:
+    """An operand that lies as the result does, for the kernel to fetch ahead of the epilogue."""
+    plain = (Tensor(value.shape, load) for load in loads(value.expr) if load.shift is None)
+    operands = (operand.reshaped(matrix.shape) for operand in plain)
+    return next((x for x in operands if x and x.strides == matrix.strides), None)
 
 
 def _writing_to(matrix: Tensor, fields: Mapping[str, Any]) -> dict[str, Any]:
