@@ -4,12 +4,17 @@
 #define RUN 8
 #define UNIT_PIXELS (32 * RUN)
 #define WIDEST 7
+/* An input this large is not in the L2 cache. */
+#define FAR_FLOATS OMEP_BLOCK_BYTES
+#define RUNS_AHEAD 2
 
 typedef struct {
   /* The first tap of the run's first pixel, in the first row that is not padding. */
   const float *corner, *weights;
   /* Where that tap lies in its row. */
   int64_t x;
+  /* A bit for each position from there on that is not padding. */
+  uint32_t inside;
   int64_t rows, pixels;
   float *out;
 } run;
@@ -27,6 +32,7 @@ INLINE void gather_taps(vf32 *sums, const omep_channelwise_args *c, const run *r
       const float *from = row + j * across->dilation * across->step;
       int64_t x = r->x + j * across->dilation;
       UNROLL for (int p = 0; p < RUN; p++, from += pixel_step, x += across->stride) {
+        KEEP_IN_REGISTER(from);
         if (is_edge && !is_inside(across, x)) continue;
         const vf32 value = load_f32(from, n);
         if (kind == MAXIMUM) sums[p] = value > sums[p] ? value : sums[p];
@@ -41,14 +47,19 @@ INLINE void gather_taps(vf32 *sums, const omep_channelwise_args *c, const run *r
 INLINE void slide_taps(vf32 *sums, const omep_channelwise_args *c, const run *r, int64_t channel,
                        int taps, int stride, bool is_edge) {
   const float *row = r->corner + channel, *weights = r->weights + channel;
+  const int64_t step = c->in.x.step, channels = c->channels;
+  uint32_t inside = r->inside;
   ROLLED for (int64_t i = 0; i < r->rows; i++, row += c->in.y.dilation * c->in.y.step) {
     vf32 weight[WIDEST];
-    UNROLL for (int j = 0; j < taps; j++, weights += c->channels) {
+    UNROLL for (int j = 0; j < taps; j++, weights += channels) {
+      KEEP_IN_REGISTER(weights);
       weight[j] = load_f32(weights, LANES);
     }
     const float *from = row;
-    UNROLL for (int x = 0; x < (RUN - 1) * stride + taps; x++, from += c->in.x.step) {
-      if (is_edge && !is_inside(&c->in.x, r->x + x)) continue;
+    KEEP_IN_REGISTER(inside);
+    UNROLL for (int x = 0; x < (RUN - 1) * stride + taps; x++, from += step) {
+      KEEP_IN_REGISTER(from);
+      if (is_edge && !(inside >> x & 1)) continue;
       const vf32 value = load_f32(from, LANES);
       UNROLL for (int p = 0; p < RUN; p++) {
         const int j = x - p * stride;
@@ -68,6 +79,7 @@ INLINE void one_vector(const omep_channelwise_args *c, const run *r, int64_t cha
   float *out = r->out + channel;
   const int64_t out_pixel = c->out_pixel, pixels = r->pixels;
   UNROLL for (int p = 0; p < RUN; p++, out += out_pixel) {
+    KEEP_IN_REGISTER(out);
     if (!is_edge || p < pixels) store_f32(out, n, sums[p]);
   }
 }
@@ -126,7 +138,26 @@ typedef struct {
   run_function *variant;
   omep_range inner;
   int64_t parts;
+  bool fetches;
 } channelwise_plan;
+
+INLINE uint32_t first_bits(int64_t count) { return (1u << min_size(max_size(count, 0), 31)) - 1; }
+
+INLINE void fetch(const float *from, int64_t floats) {
+  ROLLED for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
+/* What a later run will be the first to touch. The CPU cannot foresee the order of a run's loads. */
+static void fetch_ahead(const omep_channelwise_args *c, const run *r) {
+  const omep_axis *y = &c->in.y, *x = &c->in.x;
+  const int64_t floats = RUN * x->stride * x->step, results = RUN * c->out_pixel;
+  const float *window_end = r->corner + (x->taps - 1) * x->dilation * x->step;
+  for (int64_t i = max_size(r->rows - y->stride, 0); i < r->rows; i++) {
+    fetch(window_end + i * y->dilation * y->step + RUNS_AHEAD * floats, floats);
+  }
+  if (c->out_pixel <= 2 * c->columns) fetch(r->out + RUNS_AHEAD * results, results);
+  if (c->companion && c->out_pixel == c->columns) fetch(c->companion + (r->out - c->out), results);
+}
 
 static void part_of_row(const void *context, int64_t unit) {
   const channelwise_plan *plan = context;
@@ -144,6 +175,8 @@ static void part_of_row(const void *context, int64_t unit) {
   for (int64_t x = first, finished = first; x < end;) {
     r.x = window_start(&in->x, x), r.pixels = min_size(RUN, end - x);
     r.corner = from + r.x * in->x.step, r.out = out + x * c->out_pixel;
+    r.inside = first_bits(in->x.size - r.x) & ~first_bits(-r.x);
+    if (plan->fetches) fetch_ahead(c, &r);
     plan->variant(c, &r, x < plan->inner.first || x + RUN > plan->inner.end);
     x += r.pixels;
     if ((x - finished) * c->columns >= EPILOGUE_FLOATS || x == end) {
@@ -157,8 +190,10 @@ static void part_of_row(const void *context, int64_t unit) {
 int omep_channelwise(omep_runtime *rt, const omep_channelwise_args *c) {
   const omep_windows *in = &c->in;
   if (output_pixels(in) == 0 || c->columns == 0) return OMEP_OK;
+  const bool is_large = in->images * in->y.size * in->x.size * c->channels > FAR_FLOATS;
   const channelwise_plan plan = {c, choose_variant(c), inner_outputs(&in->x),
-                                 ceil_div(in->x.outputs, UNIT_PIXELS)};
+                                 ceil_div(in->x.outputs, UNIT_PIXELS),
+                                 is_large && in->x.step <= 2 * c->channels};
   const int64_t cycles = min_size(in->x.outputs, UNIT_PIXELS) * ceil_div(c->channels, LANES) *
                          (in->y.taps * in->x.taps / 2 + 4);
   omep_parallel(rt, part_of_row, &plan, in->images * in->y.outputs * plan.parts, cycles);

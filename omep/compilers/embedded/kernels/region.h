@@ -4,6 +4,13 @@
 
 #include "common.h"
 
+/* The same pointer. Seeing that a Relu stores what it has loaded, the compiler would make it a
+ * masked store, which is slow. */
+INLINE void *hidden(void *pointer) {
+  KEEP_IN_REGISTER(pointer);
+  return pointer;
+}
+
 #define LOOP static __attribute__((noinline))
 
 /* A driver only passes arguments on. Unoptimised, it compiles in time linear in its length. */

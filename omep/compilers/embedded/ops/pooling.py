@@ -23,12 +23,13 @@ def _require_pixels(b: Builder, x: Tensor) -> None:
 
 def _outputs(b: Builder, op: Operation, size: Size, slide: Slide, after: Size) -> Size:
     room = size + slide.pad + after - slide.span
+    is_exact = sym.exact_quotient(room, slide.stride) is not None
     if op.attribute("ceil_mode", 0):
         # No window may start in the padding at the end.
         starts = sym.ceildiv(size + slide.pad, slide.stride)
         outputs = sym.minimum(sym.ceildiv(room + slide.stride, slide.stride), starts)
-    elif sym.lowest(room) >= -1 and slide.stride > 1 and slide.pad != 0:
-        # Rounding differs only for an empty axis, which fails the run or has no images.
+    elif is_exact or (sym.lowest(room) >= -1 and slide.pad != 0):
+        # Convolution's formula, so that sizes compare equal. Here only an empty axis differs.
         outputs = sym.floordiv(room + slide.stride, slide.stride)
     else:
         outputs = sym.truncdiv(room, slide.stride) + 1

@@ -168,7 +168,7 @@ class _LoopWriter:
                 return splat(node.dtype, self.size(node.size))
             case Tile():
                 name = element_type(node.dtype)
-                return f"load_{name}(({name} *)tile + (column - first), n)"
+                return f"load_{name}(({name} *)hidden(tile) + (column - first), n)"
             case Strided():
                 start = f"({self.size(node.offset)} + {self.offset(node, scope)})"
                 return f"{splat(DType.INT64, start)} + {self.lane_offsets(node, scope)}"
