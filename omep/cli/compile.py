@@ -97,7 +97,7 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
     settings.optimized_model_filepath = str(output)
     Model(model, threads=1).on_ort(settings)
     proto = onnx.load(output, "protobuf", load_external_data=False)
-    splicing.name_bodies_apart(proto)
+    splicing.tidy(proto)
     output.write_bytes(proto.SerializeToString())
 
     config = {CPUS_KEY: ",".join(cpus), "ep.context_embed_mode": "1"}

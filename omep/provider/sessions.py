@@ -12,6 +12,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from omep.errors import OmepWarning
@@ -151,6 +152,8 @@ def _create(session: Any, providers: Providers, create: Callable[[Providers], No
             _return_freed_memory()
     elif not providers:
         return
+    if creation.contexts and creation.config.get("ep.context_enable") == "1":
+        _complete_saved_model(session, creation)
     session._omep_creation = creation
     account.record(session._model_path, creation.ledger.report())
 
@@ -173,6 +176,17 @@ def _make_ready(session: Any, providers: Providers, creation: Creation) -> Provi
         creation.ledger.notes.append(warn_unavailable(error))
         return [pair for pair in providers if pair[0] != PROVIDER_NAME]
     return [_as_text(name, given, options) for name, given in providers]
+
+
+def _complete_saved_model(session: Any, creation: Creation) -> None:
+    from omep.provider.splicing import declare_outputs
+
+    model = Path(session._model_path or "model")
+    path = Path(
+        creation.config.get("ep.context_file_path") or model.with_name(f"{model.stem}_ctx.onnx")
+    )
+    if path.is_file():
+        declare_outputs(path, creation.contexts)
 
 
 def _as_text(name: str, given: Mapping[Any, Any], options: Options) -> tuple[str, dict[Any, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import onnx
 from onnx import helper
@@ -23,10 +24,21 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
 
 
-def name_bodies_apart(model: onnx.ModelProto) -> None:
-    """A body's name is all that tells the provider which one it is being offered."""
-    for index, body in enumerate(list(_graphs(model.graph))[:-1]):
+def tidy(model: onnx.ModelProto) -> None:
+    """Make a model that ONNX Runtime has saved ready to be compiled."""
+    graphs = list(_graphs(model.graph))
+    for index, body in enumerate(graphs[:-1]):
+        # Its name is all that tells the provider which body it is being offered.
         body.name = f"body{index}"
+        # Older releases save a body's initializers twice.
+        last = {tensor.name: place for place, tensor in enumerate(body.initializer)}
+        for place in sorted(set(range(len(body.initializer))) - set(last.values()), reverse=True):
+            del body.initializer[place]
+    # It imports the newest version of every domain, which an older release might refuse.
+    used = {"", "ai.onnx", *(node.domain for graph in graphs for node in graph.node)}
+    for place in reversed(range(0 if model.functions else len(model.opset_import))):
+        if model.opset_import[place].domain not in used:
+            del model.opset_import[place]
 
 
 def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode]) -> None:
@@ -45,6 +57,19 @@ def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode]) -> None:
         graph.node.extend(nodes)
         _declare(graph, [context for context, _ in pairs])
         _drop_unused(graph)
+
+
+def declare_outputs(path: Path, contexts: Sequence[ContextNode]) -> None:
+    """Older releases of ONNX Runtime leave their types out, and cannot open what they wrote."""
+    graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    count = len(graph.value_info)
+    _declare(graph, contexts)
+    if missing := graph.value_info[count:]:
+        # Protocol buffers that follow one another are merged.
+        with path.open("ab") as file:
+            file.write(
+                onnx.ModelProto(graph=onnx.GraphProto(value_info=missing)).SerializeToString()
+            )
 
 
 def _copy(node: onnx.NodeProto) -> onnx.NodeProto:

@@ -60,6 +60,15 @@ def test_it_opens_in_another_folder_with_no_compiler_and_an_empty_cache(tmp_path
     assert run_python(code, folder / "compiled.onnx", OMEP_CACHE_DIR=tmp_path / "cache") == ("", "")
 
 
+def test_by_default_it_is_written_beside_the_model(tmp_path):
+    config = {"ep.context_enable": "1"}
+    support.provider_session(models.save(tmp_path), config=config, exclude_ops="Softmax")
+    feed = models.feed()
+    session = trusted(tmp_path / "model_ctx.onnx")
+    assert session.report().compiled_nodes == 3
+    support.assert_same_outputs(session.run(None, feed), models.expected(feed))
+
+
 def test_ort_s_model_compiler_writes_one_too():
     omep.enable()
     settings = support.session_options()
