@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch._guards import TracingContext
 from omep.torch._decompositions import decomposition_table
 from omep.torch._graph import CompiledGraph
 from omep.torch._settings import Settings, parse_settings
+from omep.torch._traces import load_trace, save_trace, trace_key
 from omep.torch._values import tensors_in
 
 UPSTREAM_NAME = "onnxmlir"
@@ -54,29 +56,38 @@ def compile_dynamo_graph(
         if isinstance(value, torch.nn.Parameter)
         or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     ]
-    return compile_traceable(module, inputs, settings, weights)
+    folder = settings.options.cache_dir
+    key = trace_key(module, inputs, settings) if _is_plain_inference(inputs) else None
+    if key and (traced := load_trace(key, folder)):
+        return CompiledGraph(traced, "inference", settings, weights).unboxed()
+    keep = functools.partial(save_trace, key, folder) if key else None
+    return compile_traceable(module, inputs, settings, weights, keep)
 
 
 def compile_traceable(
-    module: torch.nn.Module, inputs: Sequence[Any], settings: Settings, weights: Collection[int]
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    settings: Settings,
+    weights: Collection[int],
+    keep: Callable[[fx.GraphModule], None] | None = None,
 ) -> Callable[..., Any]:
-    """Compile a module of flat inputs and outputs. ``weights`` are positions among the inputs."""
-    tensors = tensors_in(inputs)
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    plain_inputs = not training and not torch._C._is_any_autocast_enabled()
+    """Compile a module of flat inputs and outputs.
+
+    ``weights`` are positions among the inputs. ``keep`` is shown the AOT graph, if running that
+    is all there is to a call.
+    """
+    plain = _is_plain_inference(inputs)
     self_sufficient: list[CompiledGraph] = []
 
     def compile_inference(graph: fx.GraphModule, graph_inputs: Sequence[Any]) -> CompiledGraph:
         facts = TracingContext.get().fw_metadata
         same_inputs = len(graph_inputs) == len(inputs)
-        frozen = [
-            position
-            for position in (weights if settings.freeze and same_inputs else ())
-            if position not in facts.mutated_inp_runtime_indices
-        ]
-        compiled = CompiledGraph(graph, "inference", settings, frozen)
-        if plain_inputs and same_inputs and _needs_no_epilogue(facts, graph, tensors):
+        unchanged = set(weights if same_inputs else ()) - set(facts.mutated_inp_runtime_indices)
+        compiled = CompiledGraph(graph, "inference", settings, unchanged)
+        if plain and same_inputs and _needs_no_wrapper(facts, graph):
             self_sufficient.append(compiled)
+            if keep:
+                keep(graph)
         return compiled
 
     compiled: Callable[..., Any] = aot_autograd(
@@ -84,26 +95,30 @@ def compile_traceable(
         fw_compiler=lambda graph, _: CompiledGraph(graph, "forward", settings),
         bw_compiler=lambda graph, _: CompiledGraph(graph, "backward", settings),
         partition_fn=min_cut_rematerialization_partition,
-        decompositions=decomposition_table(training, settings.export.fused_attention),
+        decompositions=decomposition_table(_is_training(inputs), settings.export.fused_attention),
     )(module, inputs)
-    if not self_sufficient:
-        return compiled
     # AOT autograd's wrappers would have nothing to do, at twice the cost of a small graph.
-    (graph,) = self_sufficient
-    return lambda *args: graph(list(args))
+    return self_sufficient[0].unboxed() if self_sufficient else compiled
 
 
-def _needs_no_epilogue(facts: Any, graph: fx.GraphModule, tensors: Sequence[Tensor]) -> bool:
+def _is_training(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(inputs))
+
+
+def _is_plain_inference(inputs: Sequence[Any]) -> bool:
+    """Whether no gradient, autocast or tensor subclass stands between a call and its graph."""
+    kinds = (Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor, torch.SymInt, int)
+    if _is_training(inputs) or torch._C._is_any_autocast_enabled():
+        return False
+    return all(type(value) in kinds for value in inputs)
+
+
+def _needs_no_wrapper(facts: Any, graph: fx.GraphModule) -> bool:
     """Whether the graph's results are the function's, and running it is all that happens."""
-    plain = (Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
     return (
-        all(type(tensor) in plain for tensor in tensors)
-        and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
         and all(info.output_type is OutputType.non_alias for info in facts.output_info)
         and len(graph.graph.output_node().args[0]) == len(facts.output_info)
         and not (facts.tokens or facts.dynamic_outputs or facts.is_rng_op_functionalized)
         and facts.grad_enabled_mutation is None
-        and not any(
-            node.meta.get("val") is None for node in graph.graph.find_nodes(op="placeholder")
-        )
     )

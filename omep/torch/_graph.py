@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import fx
@@ -22,7 +22,7 @@ class CompiledGraph:
     def __init__(
         self, module: fx.GraphModule, kind: str, settings: Settings, weights: Collection[int] = ()
     ) -> None:
-        """``weights`` are the positions of the inputs to freeze."""
+        """``weights`` are the positions of the inputs that ``freeze`` applies to."""
         start = time.perf_counter()
         # AOT autograd then passes one list, which the call empties so that saved tensors die early.
         self._boxed_call = True
@@ -41,7 +41,7 @@ class CompiledGraph:
         _publish(exported, f"{kind}_{key[:12]}", settings)
 
         placeholders = graph.find_nodes(op="placeholder")
-        frozen = {placeholders[position] for position in weights}
+        frozen = {placeholders[position] for position in weights if settings.freeze}
         partition = Partition(graph, refusals)
         driver = partition.driver(
             [
@@ -62,6 +62,16 @@ class CompiledGraph:
         results = self._run(args)
         count_call(self._facts, time.perf_counter() - self._facts.compile_seconds - start, hit)
         return results
+
+    def unboxed(self) -> Callable[..., Any]:
+        """The same function, with its inputs as separate arguments."""
+        run = self._run
+
+        def call(*args: Any) -> Any:
+            watched = watchers or config.enable_explain or self._missed
+            return self(list(args)) if watched else run(list(args))
+
+        return call
 
 
 def _export(graph: fx.Graph, settings: Settings) -> ExportedGraph:

@@ -53,7 +53,7 @@ _memory: OrderedDict[tuple[str, Path | None], ExportedGraph] = OrderedDict()
 
 def graph_key(graph: fx.Graph, settings: ExportSettings) -> str:
     names = [] if settings.rename_inputs else [node.name for node in graph.nodes]
-    return digest(_exporter_identity(), repr(settings), describe(graph), repr(names))
+    return digest(exporter_identity(), repr(settings), describe(graph), repr(names))
 
 
 def load_or_export(
@@ -101,7 +101,7 @@ def _describe_value(value: Any) -> str:
 
 
 @functools.cache
-def _exporter_identity() -> str:
+def exporter_identity() -> str:
     """Another version of any part may export otherwise, or write another format."""
     sources = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("_*.py"))]
     versions = [importlib.metadata.version(name) for name in ("onnxscript", "onnx_ir")]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import omep.torch
-from omep.torch import _store
+from omep.torch import _backend, _store
 from tests.torch.support import STOCK_ORT, close
 
 PROGRAM = """
@@ -71,6 +71,22 @@ def test_graphs_that_share_an_entry_keep_their_own_constant_tensors(cache):
     x = torch.randn(3)
     assert source_of(lambda x: x * torch.tensor([1.0, 2, 3]), x) == "export"
     assert source_of(lambda x: x * torch.tensor([4.0, 5, 6]), x) == "memory"
+
+
+def test_a_stored_trace_is_used_only_for_the_same_graph(cache, monkeypatch):
+    x = torch.randn(3)
+    source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
+    source_of(lambda x: x[1:].sin() + 2, x)
+    monkeypatch.setattr(_backend, "aot_autograd", None)
+    source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
+    source_of(lambda y: y[1:].sin() + 2, x)
+    for other in (
+        lambda x: x[2:].sin() + 2,
+        lambda x: x[1:].cos() + 2,
+        lambda x: x[1:].sin() + 2.5,
+    ):
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="not callable"):
+            source_of(other, x)
 
 
 def test_a_damaged_entry_is_exported_again(cache):
