@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from omep.torch._support import named_arguments
-from omep.torch._values import value_of
+from omep.torch._values import shape_of, value_of
 
 aten = torch.ops.aten
 #: Given a node, adds nodes before it and returns the one that replaces it, or else ``None``.
@@ -24,6 +24,13 @@ def add_call(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node
     node = graph.call_function(target, args, kwargs)
     node.meta["val"] = target(*fx.node.map_arg(args, value_of), **kwargs)
     return node
+
+
+def size_of(node: fx.Node, axis: int) -> int | fx.Node:
+    size = shape_of(node)[axis]
+    if isinstance(size, int):
+        return size
+    return add_call(node.graph, aten.sym_size.int, node, axis % value_of(node).dim())
 
 
 def _scalar(number: Any, like: fx.Node) -> fx.Node:
@@ -86,6 +93,16 @@ def _divide_integers(node: fx.Node) -> fx.Node | None:
     return add_call(node.graph, torch.ops.prims.div.default, dividend, divisor)
 
 
+def _broadcast_copy(node: fx.Node) -> fx.Node:
+    """The exporter's form converts the source, but leaves its shape."""
+    target, source = node.args[:2]
+    if not isinstance(source, fx.Node):
+        source = _scalar(source, target)
+    converted = add_call(node.graph, aten._to_copy.default, source, dtype=value_of(target).dtype)
+    sizes = [size_of(target, axis) for axis in range(value_of(target).dim())]
+    return add_call(node.graph, aten.expand.default, converted, sizes)
+
+
 _INDEXING = (
     aten.embedding.default,
     aten.gather.default,
@@ -96,6 +113,7 @@ _INDEXING = (
     aten.scatter_reduce.two,
 )
 CORRECTIONS: dict[Any, Rewrite] = {
+    aten.copy.default: _broadcast_copy,
     **dict.fromkeys(_INDEXING, _reject_negative_indices),
     **dict.fromkeys((aten.amax.default, aten.amin.default), _keep_nan),
     **dict.fromkeys((aten.argmax.default, aten.argmin.default), _point_at_nan),

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import torch
@@ -95,7 +96,7 @@ def _reason(error: BaseException) -> str:
 
 def _export(segment: Segment, settings: ExportSettings) -> ExportedModel:
     graph = prepare(segment)
-    with unset_fake_temporarily(), _quiet():
+    with unset_fake_temporarily(), _quiet(), np.errstate(all="ignore"):
         model = _translate(graph, settings)
         passes.InlinePass()(model)
         version_converter.convert_version(model, settings.opset)

@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.onnx._internal.fx.passes import type_promotion
 
-from omep.torch._corrections import CORRECTIONS, Rewrite, add_call
+from omep.torch._corrections import CORRECTIONS, Rewrite, add_call, size_of
 from omep.torch._partition import Segment
 from omep.torch._values import inverse, is_scalar, shape_of, value_of
 
@@ -80,16 +80,6 @@ def _promote_types(graph: fx.Graph) -> None:
             promoter._maybe_promote_node(node, rule)
 
 
-def _size(node: fx.Node, axis: int) -> Any:
-    size = shape_of(node)[axis]
-    rank = value_of(node).dim()
-    return (
-        size
-        if isinstance(size, int)
-        else add_call(node.graph, aten.sym_size.int, node, axis % rank)
-    )
-
-
 # Copies: ONNX has no strides, so a copy changes nothing.
 
 
@@ -125,7 +115,7 @@ def _unflattened(node: fx.Node, kept: int) -> fx.Node | None:
 
 def _flattened(node: fx.Node, kept: int) -> fx.Node:
     return node.graph.call_function(
-        aten.view.default, (node, [-1, *(_size(node, axis) for axis in range(-kept, 0))])
+        aten.view.default, (node, [-1, *(size_of(node, axis) for axis in range(-kept, 0))])
     )
 
 

@@ -60,7 +60,8 @@ class SegmentRunner:
         self._weights = [index for index, node in enumerate(segment.inputs) if node in weights]
         #: By the identity of the weights: modules of one class share their compiled graph.
         self._frozen: dict[tuple[int, ...], _Frozen] = {}
-        self._shared: tuple[int, Session] | None = None
+        #: Sessions that hold no weights, by their number of threads.
+        self._shared: dict[int, Session] = {}
         self._broken: str | None = None
 
     def run(self, *args: Any) -> Sequence[Tensor]:
@@ -69,12 +70,13 @@ class SegmentRunner:
         tensors = list(args)
         for index, adapt in self._adapters:
             tensors[index] = adapt(tensors[index])
+        threads = torch.get_num_threads()
         try:
             if self._weights:
-                frozen = self._frozen_session(args, tensors)
+                frozen = self._frozen_session(args, tensors, threads)
                 session, tensors = frozen.session, [tensors[index] for index in frozen.fed]
             else:
-                session = self._shared_session()
+                session = self._shared.get(threads) or self._open(threads, {})
         except OmepError:
             raise
         except Exception as error:
@@ -104,16 +106,10 @@ class SegmentRunner:
         self._broken = f"its session could not be made: {_first_line(error)}"
         warnings.warn(f"A graph runs in torch, as {self._broken}", OmepWarning, stacklevel=2)
 
-    def _shared_session(self) -> Session:
-        threads = torch.get_num_threads()
-        shared = self._shared
-        if shared is None or shared[0] != threads:
-            shared = self._shared = threads, self._open(threads, {})
-        return shared[1]
-
-    def _frozen_session(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> _Frozen:
+    def _frozen_session(
+        self, args: Sequence[Any], tensors: Sequence[Tensor], threads: int
+    ) -> _Frozen:
         key = tuple([id(args[index]) for index in self._weights])
-        threads = torch.get_num_threads()
         frozen = self._frozen.get(key)
         if frozen is None:
             held = self._weights
@@ -139,7 +135,7 @@ class SegmentRunner:
         if constants:
             session = open_session(content, settings, threads, constants)
         else:
-            session = shared_session(content, settings, threads)
+            session = self._shared[threads] = shared_session(content, settings, threads)
         self._facts.add_session(content, session.runner, session.report)
         self._facts.compile_seconds += time.perf_counter() - start
         return session

@@ -19,11 +19,13 @@ from omep.options import PROVIDER_NAME
 from omep.report import Report
 from omep.torch._aten_nodes import ATEN_DOMAIN, init_aten_op_executor
 from omep.torch._settings import SessionSettings
+from omep.torch._threads import clear_of_torchs_threads
 
 _FATAL_ONLY = 4
 _SESSIONS_IN_MEMORY = 512
 #: Shape inference reads small constants, and can only if the model itself holds them.
 _LARGEST_INLINE_CONSTANT = 256
+_HEAVY_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -49,27 +51,46 @@ def open_session(
     """The inputs that ``constants`` names become weights, and ``run`` takes the others."""
     if settings.reference:
         return _reference_session(content, constants)
-    options = _session_options(settings, threads)
     weights: dict[str, onnxruntime.OrtValue] = {}
     if constants:
         content, weights = _freeze(content, constants)
-        options.add_external_initializers(list(weights), list(weights.values()))
     providers = [(name, dict(pairs)) for name, pairs in settings.providers]
     if ATEN_DOMAIN.encode() in content:
         init_aten_op_executor()
     ours = PROVIDER_NAME in dict(providers)
-    make = omep.InferenceSession if ours else onnxruntime.InferenceSession
-    session = make(content, options, providers=providers, enable_fallback=0)
+
+    def create(on_torchs_threads: bool) -> Any:
+        options = _session_options(settings, threads, on_torchs_threads)
+        if weights:
+            options.add_external_initializers(list(weights), list(weights.values()))
+        make = omep.InferenceSession if ours else onnxruntime.InferenceSession
+        return make(content, options, providers=providers, enable_fallback=0)
+
+    session = create(on_torchs_threads=True)
     report = session.report() if ours else None
-    return Session(_tensor_call(session), "onnxruntime", report, (session, weights))
+    run = _tensor_call(session)
+    if threads > 1 and _works_on_orts_threads(report):
+        if report and report.regions:
+            session = create(on_torchs_threads=False)
+        run = clear_of_torchs_threads(_tensor_call(session))
+    return Session(run, "onnxruntime", report, (session, weights))
 
 
-def _session_options(settings: SessionSettings, threads: int) -> onnxruntime.SessionOptions:
+def _works_on_orts_threads(report: Report | None) -> bool:
+    if report is None or not report.regions:
+        return True
+    return any(node.op_type in _HEAVY_OPERATORS for node in report.left_on_ort)
+
+
+def _session_options(
+    settings: SessionSettings, threads: int, on_torchs_threads: bool
+) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Idle threads of either library spin, on the cores that the other then needs. So compiled
     # code runs on torch's own threads, and ONNX Runtime's go to sleep when a run ends.
-    options.add_session_config_entry("omep.thread_pool", "openmp")
+    if on_torchs_threads:
+        options.add_session_config_entry("omep.thread_pool", "openmp")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A pattern is kept for each shape ever seen, and the arena already reuses memory.
     options.enable_mem_pattern = False
@@ -84,7 +105,7 @@ def _tensor_call(session: Any) -> Callable[[Sequence[Tensor]], list[Tensor]]:
 
     The Python layers of both libraries are passed by, as they cost more than a small graph does.
     """
-    inputs = [value.name for value in session.get_inputs()]
+    inputs = list(enumerate(value.name for value in session.get_inputs()))
     outputs = [value.name for value in session.get_outputs()]
     run, run_options = session._sess.run_with_ort_values, onnxruntime.RunOptions()
     run_options.log_severity_level = _FATAL_ONLY
@@ -95,10 +116,10 @@ def _tensor_call(session: Any) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     )
 
     def call(tensors: Sequence[Tensor]) -> list[Tensor]:
-        values = map(to_value, map(to_capsule, map(Tensor.contiguous, tensors)))
-        results: list[Tensor] = run(
-            dict(zip(inputs, values, strict=True)), outputs, run_options
-        ).to_dlpacks(to_tensor)
+        feeds = {}
+        for index, name in inputs:
+            feeds[name] = to_value(to_capsule(tensors[index].contiguous()))
+        results: list[Tensor] = run(feeds, outputs, run_options).to_dlpacks(to_tensor)
         return results
 
     return call

@@ -1,5 +1,6 @@
 import copy
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -334,6 +335,19 @@ def test_sessions_follow_torchs_thread_count(monkeypatch):
             torch.set_num_threads(threads)
             close(compiled(x), (x @ x).sigmoid() - 0.125)
     assert seen == [2, 1]
+
+
+@pytest.mark.parametrize("options", [STOCK_ORT, {**STRICT, "exclude_ops": "MatMul"}])
+def test_torchs_idle_threads_make_way_for_onnx_runtimes(options):
+    torch.set_num_threads(2)
+    compiled = torch.compile(lambda x: (x @ x).tanh(), backend="omep", options=options)
+    x = torch.randn(500, 500) / 20
+    want = (x @ x).tanh()
+    close(compiled(x), want)
+    with_torchs_worker = set(Path("/proc/self/task").iterdir())
+    got = compiled(x)
+    assert with_torchs_worker - set(Path("/proc/self/task").iterdir())
+    close(got, want)
 
 
 def test_provider_options_reach_the_provider():

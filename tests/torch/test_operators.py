@@ -39,6 +39,7 @@ EDGES = {
         ["avg_pool2d"],
     ),
     "slice assignment": (lambda x: x.slice_scatter(x[:, :, :2] * 2, 2, -3, -1), IMAGE, ()),
+    "broadcast copy": (lambda x: (x + 1).copy_(x[0, 0, 0] > 0), IMAGE, ()),
     "empty operand": (lambda x: torch.cat([torch.tensor([]), x], -2), IMAGE, ()),
 }
 
