@@ -17,6 +17,9 @@ from omep.graph.interned import Interned
 Size: TypeAlias = "int | Sym"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
+#: The layers of a model ask the same few questions again and again.
+_remembered = functools.lru_cache(maxsize=4096)
+
 
 def _truncated_quotient(a: int, b: int) -> int:
     return (abs(a) // abs(b)) * (1 if (a < 0) == (b < 0) else -1) if b else 0
@@ -63,20 +66,10 @@ class Sym(metaclass=Interned):
         self.high: float = sum(high for _, high in ranges)
 
     def __add__(self, other: Size) -> Size:
-        total = dict(self.terms)
-        for monomial, coefficient in terms_of(other):
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return _polynomial(total)
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        total: dict[Monomial, int] = {}
-        for left, a in self.terms:
-            for right, b in terms_of(other):
-                # A flag is its own square.
-                fresh = [x for x in right if not (x.low == 0 and x.high == 1 and x in left)]
-                monomial = tuple(sorted((*left, *fresh), key=lambda atom: atom.rank))
-                total[monomial] = total.get(monomial, 0) + a * b
-        return _polynomial(total)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -95,6 +88,26 @@ class Sym(metaclass=Interned):
 
     def __repr__(self) -> str:
         return " + ".join("*".join(map(repr, (c, *m))) for m, c in self.terms)
+
+
+@_remembered
+def _sum(one: Sym, other: Size) -> Size:
+    total = dict(one.terms)
+    for monomial, coefficient in terms_of(other):
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return _polynomial(total)
+
+
+@_remembered
+def _product(one: Sym, other: Size) -> Size:
+    total: dict[Monomial, int] = {}
+    for left, a in one.terms:
+        for right, b in terms_of(other):
+            # A flag is its own square.
+            fresh = [x for x in right if not (x.low == 0 and x.high == 1 and x in left)]
+            monomial = tuple(sorted((*left, *fresh), key=lambda atom: atom.rank))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return _polynomial(total)
 
 
 def _rank(size: Size) -> int:
@@ -173,6 +186,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+@_remembered
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """``a / b`` if one polynomial divides the other."""
     if b == 0:
@@ -234,20 +248,24 @@ def _extreme(op: str, a: Size, b: Size, pick: Callable[[float, float], float]) -
     return _apply(op, args, pick(lowest(a), lowest(b)), pick(highest(a), highest(b)))
 
 
+@_remembered
 def minimum(a: Size, b: Size) -> Size:
     return a if _at_most(a, b) else b if _at_most(b, a) else _extreme("min", a, b, min)
 
 
+@_remembered
 def maximum(a: Size, b: Size) -> Size:
     return b if _at_most(a, b) else a if _at_most(b, a) else _extreme("max", a, b, max)
 
 
+@_remembered
 def less(a: Size, b: Size) -> Size:
     if _at_most(b, a):
         return 0
     return 1 if lowest(b - a) > 0 else _apply("less", (a, b), 0, 1)
 
 
+@_remembered
 def unequal(a: Size, b: Size) -> Size:
     gap = a - b
     if isinstance(gap, int):
@@ -284,6 +302,7 @@ def broadcast_members(size: Size) -> frozenset[Size]:
     return frozenset(atom.args if atom and atom.op == "broadcast" else (size,))
 
 
+@_remembered
 def broadcast(a: Size, b: Size) -> Size:
     """The size after broadcasting, given that the two are compatible."""
     for one, other in ((a, b), (b, a)):

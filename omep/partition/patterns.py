@@ -15,7 +15,7 @@ from omep.partition.regions import DisjointSets
 _ACTIVATIONS = "Relu LeakyRelu Sigmoid Tanh HardSigmoid HardSwish Clip"
 _KEEPS_BLOCKED_LAYOUT = frozenset(
     f"{_ACTIVATIONS} Add Sum Mul Concat Resize Upsample BatchNormalization "
-    "MaxPool AveragePool GlobalMaxPool GlobalAveragePool".split()
+    "QuantizeLinear DequantizeLinear MaxPool AveragePool GlobalMaxPool GlobalAveragePool".split()
 )
 
 
@@ -106,13 +106,15 @@ def _quantisers(links: Links, operator: int) -> Iterator[int]:
 
 
 def blocked_layout_followers(links: Links, left: Container[int]) -> Mapping[int, str]:
-    """The nodes that ORT keeps in its blocked (NCHWc) layout after a Conv of its own."""
+    """The nodes that ORT keeps in its own layout (NCHWc, or NHWC for bytes) after a Conv of its own."""
     blocked: set[int] = set()
     followers = {}
     for index, node in enumerate(links.graph.nodes):
-        if node.op_type == "Conv" and index in left:
+        if node.op_type in ("Conv", "QLinearConv") and index in left:
             kernel = links.graph.constants.get(node.inputs[1])
-            if kernel is not None and kernel.ndim == 4:
+            sources = {node.op_type, *map(links.op_type, links.before[index])}
+            is_quantised = not sources.isdisjoint(("QLinearConv", "DequantizeLinear"))
+            if is_quantised or (kernel is not None and kernel.ndim == 4):
                 blocked.add(index)
         elif node.op_type in _KEEPS_BLOCKED_LAYOUT and not blocked.isdisjoint(links.before[index]):
             blocked.add(index)

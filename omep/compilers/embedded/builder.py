@@ -23,6 +23,11 @@ class UnsupportedError(Exception):
     """The embedded compiler declines a node. The message is the reason in the report."""
 
 
+def storing_cost(x: Tensor) -> float:
+    """Microseconds to write a tensor and read it back, at typical sizes."""
+    return sym.hint(x.count) * x.dtype.numpy.itemsize * 1e-4
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import constant, cost
 from omep.compilers.embedded.ir.expr import Buffer, Const, Load, Scalar, loads, walk
 from omep.compilers.embedded.ir.steps import Check, Program
@@ -26,8 +26,8 @@ from omep.graph.symbolic import Size
 _LARGEST_EXPRESSION = 96
 #: How many nodes ahead the uses of a value may meet again for it to stay in registers.
 _LOOKAHEAD = 32
-#: ORT's cost of dispatching a node, and of writing and reading back a byte, in microseconds.
-_NODE_COST, _BYTE_COST = 0.5, 1e-4
+#: ORT's cost of dispatching a node, in microseconds.
+_NODE_COST = 0.5
 
 
 class GraphLowering:
@@ -172,7 +172,7 @@ class GraphLowering:
         if is_large or not (is_free or self._uses_meet(name)):
             return self.builder.in_memory(tensor)
         if self._feeds_an_operator(name):
-            self.builder.gain += sym.hint(tensor.count) * tensor.dtype.numpy.itemsize * _BYTE_COST
+            self.builder.gain += storing_cost(tensor)
         return tensor
 
     def _feeds_an_operator(self, name: str) -> bool:

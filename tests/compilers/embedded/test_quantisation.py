@@ -13,6 +13,7 @@ from tests.support import (
     model,
     node,
     ort_session,
+    provider_session,
     random,
     tensor,
 )
@@ -176,3 +177,16 @@ def test_bf16_without_the_instruction_says_so_and_runs_float32(monkeypatch):
     whole = model([node("MatMul", "x w", "y")], {"x": [3, 40]}, "y", {"w": random(40, 20)})
     with pytest.warns(OmepWarning, match="runs in fp32"):
         assert_matches_ort(whole, {"x": random(3, 40)}, precision="bf16")
+
+
+def test_auto_leaves_a_statically_quantised_residual_block_to_ort():
+    nodes, feed, constants = quantised_pair((1, 32, 40, 40), (32, 32, 3, 3), 0)
+    nodes += [
+        node("Conv", "real_x real_w", "real", pads=[1] * 4),
+        node("QuantizeLinear", "real y_scale y_zero", "bytes"),
+        node("DequantizeLinear", "bytes y_scale y_zero", "branch"),
+        node("Add", "branch real_x", "total"),
+        node("QuantizeLinear", "total y_scale y_zero", "y"),
+    ]
+    report = provider_session(model(nodes, feed, "y", constants), placement="auto").report()
+    assert not report.regions

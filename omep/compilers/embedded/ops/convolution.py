@@ -60,6 +60,10 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
     slides, groups = conv_slides(b, op), op.attribute("group", 1)
     rank, (count, channels, *_) = len(slides), _weights_shape(op)
     inputs, weights = Quantised.behind(op[0]), Quantised.behind(op[1])
+    if inputs and weights:
+        # ORT goes from bytes to bytes in one kernel, which measures a tenth faster.
+        outputs = op[0].shape[0] * count * sym.product(slide.outputs for slide in slides)
+        b.gain -= sym.hint(outputs) * (1e-3 + sym.hint(sym.product(op[1].shape[1:])) * 3e-6)
     if inputs and weights and can_multiply_patches(inputs, weights, groups):
         result = quantised_product(b, *patches_and_filters(b, inputs, weights, slides))
         if (bias := _bias(op, count)) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
 from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
@@ -83,7 +83,10 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
     op.require_types(*_INTEGERS, DType.INT32)
     if op.attribute("output_dtype", 0) not in (0, DType.FLOAT32):
         raise UnsupportedError("the result is not float32")
-    return _as_declared(b, op).real
+    real = _as_declared(b, op).real
+    # Fusing it saves nothing: ORT never stores it either.
+    b.gain -= storing_cost(real)
+    return real
 
 
 @operator("DynamicQuantizeLinear", reads=Reads.MEMORY)
