@@ -10,6 +10,7 @@
 #endif
 
 #define STEPS_PER_ROUND 4
+#define STEPS_AHEAD 8
 
 typedef vf32 tile_sums[TILE_ROWS][TILE_VECTORS];
 
@@ -63,6 +64,10 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
         if (STRIP_IS_PACKED && step % STEPS_PER_PREFETCH == 0) {
           __builtin_prefetch(ahead, 0, 2);
           ahead += ahead_step;
+        }
+        /* Wide panels leave the L2 cache too fast for the hardware alone to keep up. */
+        UNROLL for (int v = 0; STRIP_IS_PACKED && LANES == 16 && v < vectors; v++) {
+          __builtin_prefetch(b + STEPS_AHEAD * PANEL + v * LANES);
         }
         if (!STRIP_IS_PACKED) {
           KEEP_IN_REGISTER(k);
