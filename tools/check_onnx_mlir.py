@@ -8,6 +8,7 @@ shapes, and in the other element types of its row. The exit status is 1 if any d
 
 import argparse
 import collections
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -26,7 +27,8 @@ from onnx import helper, numpy_helper
 import omep
 from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
 from omep.compilers.onnx_mlir.lowering import survey
-from omep.compilers.onnx_mlir.site import TABLE
+from omep.compilers.onnx_mlir.opsets import RENAMED
+from omep.compilers.onnx_mlir.site import ANY, FLOATS, SIGNED, TABLE, UNSIGNED
 from omep.errors import CompileError, OmepError
 from omep.graph.model import DType
 from omep.graph.onnx_io import from_model
@@ -34,6 +36,8 @@ from omep.options import parse_options
 
 VARIANTS = ("static", "dynamic", "types")
 BATCH_SIZE = 16
+TYPE_NAMES = {"all": ANY, "floats": FLOATS, "signed": SIGNED, "unsigned": UNSIGNED}
+TYPE_NAMES |= {str(dtype.numpy): {dtype} for dtype in DType}
 #: ONNX's tests are written for its newest opset, which ONNX Runtime may not load yet.
 PREFERRED_OPSET = 22
 
@@ -229,6 +233,29 @@ def report_missing(cases, compiler):
         print(f"NOT IN THE TABLE, but it compiles: {case.node.op_type}", flush=True)
 
 
+def print_table():
+    """In Markdown, beside the operators of ONNX's own domain that the embedded compiler has."""
+    importlib.import_module("omep.compilers.embedded.ops")
+    registry = importlib.import_module("omep.compilers.embedded.ops.registry")
+    embedded = {op_type for domain, op_type in registry.OPERATORS if not domain}
+    groups = collections.defaultdict(list)
+    for op_type, row in sorted(TABLE.items()):
+        types = row.types
+        names = []
+        for name, kind in TYPE_NAMES.items():
+            if kind <= types:
+                names.append(name)
+                types -= kind
+        limits = "; ".join(filter(None, [row.since > 7 and f"opset {row.since} on", row.limits]))
+        groups[", ".join(names), limits].append(op_type + "†" * (op_type not in embedded))
+    print("| operators | types | limits |\n|---|---|---|")
+    for (types, limits), op_types in groups.items():
+        print(f"| {', '.join(op_types)} | {types} | {limits} |")
+    print(f"\nonnx-mlir takes {len(TABLE)} operators and the embedded compiler {len(embedded)}.")
+    only = ", ".join(sorted(embedded - set(TABLE) - set(RENAMED)))
+    print(f"† marks those that only onnx-mlir takes. Only the embedded compiler takes {only}.")
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("compiler-path", "compiler-image", "compile-options"):
@@ -238,11 +265,14 @@ def parse_arguments():
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--refused", action="store_true", help="list the tests that are refused")
     parser.add_argument("--missing", action="store_true", help="try operators outside the table")
+    parser.add_argument("--table", action="store_true", help="only print the table, for the docs")
     return parser.parse_args()
 
 
 def main():
     arguments = parse_arguments()
+    if arguments.table:
+        return print_table()
     given = {k: v for k, v in vars(arguments).items() if k.startswith("compile") and v}
     options = {"compiler": "onnx-mlir", "on_error": "raise", **given}
     try:

@@ -29,7 +29,7 @@ _BECAME_INPUTS = {
     "Pad": {"pads": 1, "value": 2},
     "Clip": {"min": 1, "max": 2},
 }
-_RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
+RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 #: Attributes that do not matter to the types that are taken.
 _IGNORED = {"Dropout": "ratio", "Cast": "round_mode", "CastLike": "round_mode"}
 
@@ -44,7 +44,7 @@ def _definition(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 def convert(site: Site, opset: int) -> list[Value | None]:
     """Give the node to its rule, in the target opset's form."""
-    own, op_type = _definition(site.op_type, opset), _RENAMED.get(site.op_type, site.op_type)
+    own, op_type = _definition(site.op_type, opset), RENAMED.get(site.op_type, site.op_type)
     row, target = TABLE.get(op_type), _definition(op_type, TARGET_OPSET)
     refuse_if(row is None, f"onnx-mlir does not support {op_type}")
     assert row is not None and target is not None

@@ -24,7 +24,18 @@ def _product_shape(site: Site) -> list[Size]:
             other_batch = site.dimensions(other, range(other.rank - 2))
             target = site.emit("Concat", other_batch, site.literal([1, 1]), axis=0)
             site[position] = site.emit("Expand", own, target)
+    if a.rank == b.rank and not all(isinstance(guard.resolve(size), int) for size in batch):
+        _share_batch_sizes(site)
     return [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())]
+
+
+def _share_batch_sizes(site: Site) -> None:
+    """onnx-mlir tiles a product only if it can see that both operands have one batch shape."""
+    a, b = site[0], site[1]
+    sizes = [site.dimensions(a if axis < b.rank - 2 else b, [axis]) for axis in range(b.rank)]
+    site.guard.limit(site.guard.less(0, site.guard.times(*b.shape)), "multiply empty batches")
+    target = site.emit("Concat", *sizes, axis=0)
+    site[1] = Site(site.program, "Reshape", [b, target]).output(b.shape)
 
 
 @takes("MatMul", WIDE)
