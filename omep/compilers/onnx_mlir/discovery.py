@@ -55,7 +55,7 @@ class Installation(ABC):
 
     @property
     def identity(self) -> str:
-        return self.banner
+        return f"{self.banner}\n{self.location}"
 
 
 @functools.cache

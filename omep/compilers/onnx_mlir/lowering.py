@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from omep.compilers.embedded.inference import infer_results
 from omep.compilers.interface import Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
@@ -35,10 +36,12 @@ class _Reader:
         self.graph = graph
         self.program = Program()
         self.values: dict[str, Value] = {}
+        #: Types for the results of refused nodes, where they are sharper than the graph's.
+        self.inferred: dict[str, TensorType] = {}
 
     def value(self, name: str) -> Value:
         if name not in self.values:
-            known = self.graph.types.get(name)
+            known = self.inferred.get(name) or self.graph.types.get(name)
             if name in self.graph.constants:
                 self.values[name] = self.program.constant(self.graph.constants[name])
             elif known is None:
@@ -49,6 +52,18 @@ class _Reader:
         dtype = self.values[name].dtype
         refuse_if(dtype not in ANY, f"onnx-mlir does not support {dtype.numpy} on every CPU")
         return self.values[name]
+
+    def pass_over(self, node: Node) -> None:
+        """Without ranks for its results, nothing after a refused node could be taken."""
+        given = {
+            name: self.program.type_of(self.values[name])
+            for name in node.inputs
+            if name in self.values
+        }
+        for name in set(node.inputs).difference(given):
+            if known := self.inferred.get(name) or self.graph.types.get(name):
+                given[name] = known
+        self.inferred.update(infer_results(node, self.graph, given))
 
     def read(self, node: Node) -> None:
         refuse_if(node.domain, f"onnx-mlir does not support the domain {node.domain}")
@@ -72,12 +87,13 @@ def survey(graph: Graph) -> Survey:
             reader.read(node)
         except RefusalError as refusal:
             reader.program.guard.forget_equalities(known)
+            reader.pass_over(node)
             refusals[position] = str(refusal)
     for position, node in enumerate(graph.nodes):
         if position not in refusals:
             for name in reader.values.keys() & node.outputs:
                 types[name] = reader.program.type_of(reader.values[name])
-    return Survey(refusals, types)
+    return Survey(refusals, reader.inferred | types)
 
 
 def lower(region: Graph) -> LoweredRegion:

@@ -118,12 +118,16 @@ def test_empty_tensors(route):
         node("Concat", "product tail", "joined", axis=0),
         node("ReduceSum", "product first", "sums"),
         node("ReduceMax", "a first", "peaks"),
+        node("Unsqueeze", "a first", "lifted"),
+        node("Transpose", "lifted", "turned"),
+        node("Flatten", "turned", "flat", axis=2),
+        node("Softmax", "flat", "shares"),
     ]
     inputs = {"a": ["m", "k"], "b": ["k", "n"], "tail": ["t", "n"]}
     constants = {"bias": random(1), "first": int64(0)}
     sizes = [(2, 3, 4, 1), (2, 0, 4, 1), (0, 3, 4, 2), (2, 3, 0, 1), (2, 3, 4, 0), (0, 0, 0, 0)]
     feeds = [{"a": random(m, k), "b": random(k, n), "tail": random(t, n)} for m, k, n, t in sizes]
-    outputs = "product dense joined sums peaks"
+    outputs = "product dense joined sums peaks shares"
     assert_matches_ort(model(nodes, inputs, outputs, constants), feeds, **route)
 
 

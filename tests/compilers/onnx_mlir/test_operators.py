@@ -1,11 +1,13 @@
 """Rules for operators, at the edges that ONNX's own tests leave out."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from omep.compilers.onnx_mlir.lowering import survey
+from omep.graph.model import DType, TensorType
 from omep.graph.onnx_io import from_model
 from tests.support import assert_matches_ort, int64, model, node, random, tensor
 
@@ -217,6 +219,19 @@ def test_attention_with_computed_shapes_is_one_stage(route):
 def test_a_refusal_gives_its_reason(case, given, reason):
     source = side_by_side([case], {"x": given}, opset=20)
     assert reason in survey(from_model(source)).refusals[0]
+
+
+def test_nodes_after_a_refused_one_keep_their_ranks():
+    nodes = [node("Reshape", "x s", "a"), node("Det", "a", "b"), node("Neg", "b", "y")]
+    found = from_model(model(nodes, {"x": ["n"], "s": int64(2, 2, 2)}, "y"))
+    unranked = {name: TensorType(DType.FLOAT32, None) for name in "aby"}
+    assert list(survey(replace(found, types={**found.types, **unranked})).refusals) == [1]
+
+
+def test_integer_products_with_a_zero_point_for_each_column(route):
+    x, weights = (random(*shape).view(np.uint8) for shape in ((2, 3, 2), (8, 1)))
+    case = ("MatMulInteger", ["x", weights, np.uint8(7), weights[0]], {})
+    assert_matches_ort(side_by_side([case], {"x": x}), {"x": x}, **route)
 
 
 def test_a_refused_node_proves_nothing_about_sizes():

@@ -78,6 +78,8 @@ def recurrent(site: Site) -> list[Value | None]:
     state = [ways, batch, hidden]
     site.require_shape(5, state, "initial state")
     site.require_shape(6, state, "initial cell")
-    site.guard.limit(site.guard.less(0, steps), "run over an empty sequence")
+    site.guard.limit(
+        site.guard.less(0, site.guard.times(steps, batch)), "run over an empty sequence"
+    )
     dtype = site[0].dtype
     return site.outputs((dtype, [steps, *state]), (dtype, state), (dtype, state))

@@ -46,10 +46,18 @@ def matrix_product(site: Site) -> Value:
     return site.output(_product_shape(site))
 
 
-@takes("MatMulInteger", BYTES, limits="one zero point for each tensor")
+@takes("MatMulInteger", BYTES, limits="one zero point for the left operand")
 def integer_product(site: Site) -> Value:
-    require_scalars(site, 2, 3)
-    return site.output(_product_shape(site), DType.INT32)
+    """Spelled out as onnx-mlir does it, so that the guard sees the broadcasts."""
+    require_scalars(site, 2)
+    operands = []
+    for position in (0, 1):
+        operand = site.emit("Cast", site[position], to=DType.INT32.value)
+        if (zero := site.optional(position + 2)) is not None:
+            refuse_if(zero.rank > 1, "the zero point has too many axes")
+            operand = site.emit("Sub", operand, site.emit("Cast", zero, to=DType.INT32.value))
+        operands.append(operand)
+    return site.emit("MatMul", *operands)
 
 
 @takes("QLinearMatMul", BYTES, limits="one scale for each tensor")

@@ -16,6 +16,7 @@ def _geometry(site: Site, kernel: Sequence[int]) -> list[tuple[Size, int, int, i
     """The input's size, the window's reach, the stride and the padding, for each axis."""
     rank = len(kernel)
     refuse_if(rank < 1 or site[0].rank != rank + 2, "the input and the kernel differ in rank")
+    site.guard.limit(site.guard.less(0, site.guard.times(*site[0].shape)), "slide over nothing")
     strides, dilations = (site.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads = site.get("pads") or [0] * 2 * rank
     if site.get("auto_pad", "NOTSET") != "NOTSET":
