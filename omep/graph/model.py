@@ -7,6 +7,7 @@ depend on numpy alone: importing ``onnx`` or ``onnx_ir`` would cost it tens of m
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +34,7 @@ class DType(enum.IntEnum):
     UINT32 = 12
     UINT64 = 13
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.name.lower())
 

@@ -36,6 +36,8 @@ class Builder:
         self.op_type = ""
         #: Microseconds that the node being lowered should save over ORT. Lowerings add to it.
         self.gain = 0.0
+        #: What a Reshape divided by, to find its -1.
+        self.divisors: list[Size] = []
         self._stored: dict[Tensor, Tensor] = {}
         self._read: dict[Tensor, Size] = {}
         self._checked: set[Size] = set()
@@ -54,7 +56,8 @@ class Builder:
     def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """The tensor in a new buffer, with its axes lying in this order."""
         copy = empty(x.dtype, x.shape, order)
-        if x.innermost_axis() != copy.innermost_axis() and not x.is_view and loads(x.expr):
+        turns = x.innermost_axis() != copy.innermost_axis() and order != x.memory_order()
+        if turns and not x.is_view and loads(x.expr):
             # Compute along the operands' own rows, and then only transpose.
             x = self.in_memory(x)
         self.store(copy, x)

@@ -15,13 +15,6 @@ from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 
-def _forbids_zero(check: Check, size: Size) -> bool:
-    atom = sym.as_atom(check.condition)
-    if atom is None or atom.op != "unequal" or 0 not in atom.args:
-        return False
-    return sym.exact_quotient(sum(atom.args), size) is not None
-
-
 def _cancelled(a: Size, b: Size, nonzero: Sequence[Size]) -> tuple[Size, Size]:
     """Equal element counts, without the factors that they share."""
     scale = math.gcd(*(coefficient for size in (a, b) for _, coefficient in sym.terms_of(size)))
@@ -32,8 +25,14 @@ def _cancelled(a: Size, b: Size, nonzero: Sequence[Size]) -> tuple[Size, Size]:
     return a, b
 
 
-def equal_input_sizes(steps: Sequence[Step], sizes: Sequence[Size]) -> dict[Size, Check]:
-    """For a dynamic size, a check whose values are it and a constant or an earlier size."""
+def equal_input_sizes(
+    steps: Sequence[Step], sizes: Sequence[Size], divisors: Sequence[Size]
+) -> dict[Size, Check]:
+    """For a dynamic size, a check whose values are it and a constant or an earlier size.
+
+    Factors of the divisors are taken not to be 0. An empty input must then have sizes that
+    would agree if it were not empty.
+    """
     order = {size: position for position, size in enumerate(sizes)}
     found: dict[Size, Check] = {}
 
@@ -43,7 +42,9 @@ def equal_input_sizes(steps: Sequence[Step], sizes: Sequence[Size]) -> dict[Size
         return size
 
     checks = [step for step in steps if isinstance(step, Check)]
-    nonzero = [size for size in sizes if any(_forbids_zero(check, size) for check in checks)]
+    nonzero = [
+        size for size in sizes if any(sym.exact_quotient(d, size) is not None for d in divisors)
+    ]
     for step in checks:
         if len(step.values) != 2 or step.condition != sym.equal(*step.values):
             continue

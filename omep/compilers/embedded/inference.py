@@ -72,6 +72,7 @@ def _merged(declared: TensorType | None, inferred: TensorType) -> TensorType:
         if isinstance(found, str) and found.startswith(_COPIED):
             return None
         known = [n for n in (found, stated[axis] if stated else None) if isinstance(n, int)]
-        return known[0] if len(set(known)) == 1 and known[0] >= 0 else None
+        # ONNX and ORT disagree on some empty results, such as NonZero's for a scalar.
+        return known[0] if len(set(known)) == 1 and known[0] > 0 else None
 
     return TensorType((declared or inferred).dtype, tuple(map(size, range(len(sizes)))))

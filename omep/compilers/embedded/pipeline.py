@@ -48,7 +48,8 @@ def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -
 
 def generate(region: Graph, target: Target) -> Source:
     lowering = _lowered(region, target, {})
-    if equal_sizes := equal_input_sizes(lowering.builder.steps, lowering.dynamic_sizes):
+    builder = lowering.builder
+    if equal_sizes := equal_input_sizes(builder.steps, lowering.dynamic_sizes, builder.divisors):
         # With more known, a node may turn out unable ever to run. Its check then says so.
         with contextlib.suppress(CompileError):
             lowering = _lowered(region, target, equal_sizes)

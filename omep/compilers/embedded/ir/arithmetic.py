@@ -65,10 +65,12 @@ def constant(dtype: DType, value: float) -> Const:
     """The value as that type holds it."""
     if dtype == DType.BOOL:
         return Const(dtype, bool(value))
-    with np.errstate(all="ignore"):
-        if dtype.is_float:
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
             return Const(dtype, float(dtype.numpy.type(value)))
-        return Const(dtype, int(np.uint64(int(value) % 2**64).astype(dtype.numpy)))
+    span = 1 << 8 * dtype.numpy.itemsize
+    lowest = -span // 2 if dtype.numpy.kind == "i" else 0
+    return Const(dtype, (int(value) - lowest) % span + lowest)
 
 
 def reduction_identity(op: str, dtype: DType) -> Const:
@@ -166,4 +168,8 @@ def value_at(expr: Expr, index: tuple[int, ...]) -> Expr | None:
 
 def cost(expr: Expr) -> int:
     """Rough cycles of arithmetic for one vector of results, reductions counted once."""
-    return sum(_COSTS.get(node.op, 1) for node in walk(expr) if isinstance(node, Compute))
+    return sum(map(own_cost, walk(expr)))
+
+
+def own_cost(node: Expr) -> int:
+    return _COSTS.get(node.op, 1) if isinstance(node, Compute) else 0

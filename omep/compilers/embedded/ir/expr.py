@@ -131,16 +131,16 @@ class Reduce(Expr):
 
 def walk(expr: Expr) -> Iterator[Expr]:
     """Each distinct node once, children first."""
-    seen: set[Expr] = set()
+    seen: dict[Expr, None] = {}
+    _visit(expr, seen)
+    return iter(seen)
 
-    def visit(node: Expr) -> Iterator[Expr]:
-        seen.add(node)
-        for child in node.children:
-            if child not in seen:
-                yield from visit(child)
-        yield node
 
-    return visit(expr)
+def _visit(node: Expr, seen: dict[Expr, None]) -> None:
+    for child in node.children:
+        if child not in seen:
+            _visit(child, seen)
+    seen[node] = None
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:

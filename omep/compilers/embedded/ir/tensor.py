@@ -150,6 +150,8 @@ class Tensor:
 
     def reshaped(self, shape: Sequence[Size]) -> Tensor | None:
         """The same elements in another shape, or ``None`` if strides cannot express that."""
+        if 0 in self.shape and 0 in shape:
+            return self.restrided(shape, lambda _: [0] * len(shape))
         groups = _reshape_groups(self.shape, tuple(shape))
         leaves = strided_leaves(self.expr)
         if not all(self._adjoin(leaves, *p) for old, _ in groups for p in itertools.pairwise(old)):

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.elementwise import FLOATS
+from omep.compilers.embedded.ops.elementwise import FLOATS, WIDE_NUMBERS
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
-
-_PLAIN = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
 
 
 def mean(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Over nothing it is 0, as in ORT."""
     count = sym.maximum(sym.product(x.shape[axis] for axis in axes), 1)
-    divide = "div" if x.dtype.is_float else "quotient"
-    return b.reduce("add", x, axes).map(divide, from_size(count, x.dtype))
+    return b.reduce("add", x, axes).map("div", from_size(count, x.dtype))
+
+
+def _squares(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return b.reduce("add", x.map("mul", x.expr), axes)
+
+
+_TOTALS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
+    "ReduceSum": lambda b, x, axes: b.reduce("add", x, axes),
+    "ReduceProd": lambda b, x, axes: b.reduce("mul", x, axes),
+    "ReduceMean": mean,
+    "ReduceSumSquare": _squares,
+    "ReduceL1": lambda b, x, axes: b.reduce("add", x.map("abs"), axes),
+    "ReduceL2": lambda b, x, axes: _squares(b, x, axes).map("sqrt"),
+}
 
 
 def _axes(b: Builder, op: Operation) -> list[int]:
@@ -36,36 +49,26 @@ def finish_reduction(op: Operation, result: Tensor, axes: Sequence[int]) -> Tens
     return result.arranged([axis for axis in range(result.rank) if axis not in axes])
 
 
-@operator(*_PLAIN)
-def lower_plain(b: Builder, op: Operation) -> Tensor:
+@operator("ReduceMax", "ReduceMin")
+def lower_extreme(b: Builder, op: Operation) -> Tensor:
     x, axes = op[0], _axes(b, op)
-    if x.dtype != DType.BOOL:
-        return finish_reduction(op, b.reduce(_PLAIN[op.type], x, axes), axes)
-    bytes_ = b.reduce(_PLAIN[op.type], Tensor(x.shape, cast(x.expr, DType.UINT8)), axes)
-    return finish_reduction(op, Tensor(bytes_.shape, cast(bytes_.expr, DType.BOOL)), axes)
+    numbers = Tensor(x.shape, cast(x.expr, DType.UINT8)) if x.dtype == DType.BOOL else x
+    found = b.reduce(op.type.removeprefix("Reduce").lower(), numbers, axes)
+    return finish_reduction(op, Tensor(found.shape, cast(found.expr, x.dtype)), axes)
 
 
-@operator("ReduceMean")
-def lower_mean(b: Builder, op: Operation) -> Tensor:
-    axes = _axes(b, op)
-    return finish_reduction(op, mean(b, op[0], axes), axes)
-
-
-@operator("ReduceSumSquare", "ReduceL2")
-def lower_squares(b: Builder, op: Operation) -> Tensor:
-    axes = _axes(b, op)
-    total = b.reduce("add", op[0].map("mul", op[0].expr), axes)
-    if op.type == "ReduceL2":
-        op.require_types(*FLOATS)
-        total = total.map("sqrt")
-    return finish_reduction(op, total, axes)
-
-
-@operator("ReduceL1")
-def lower_l1(b: Builder, op: Operation) -> Tensor:
-    op.require_types(*FLOATS, DType.INT32, DType.INT64)
-    axes = _axes(b, op)
-    return finish_reduction(op, b.reduce("add", op[0].map("abs"), axes), axes)
+@operator(*_TOTALS)
+def lower_total(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*WIDE_NUMBERS)
+    x, axes = op[0], _axes(b, op)
+    if x.dtype.is_float:
+        return finish_reduction(op, _TOTALS[op.type](b, x, axes), axes)
+    # As in ORT, integers are totalled as doubles, and a total that does not fit saturates.
+    total = _TOTALS[op.type](b, Tensor(x.shape, cast(x.expr, DType.FLOAT64)), axes)
+    limits = np.iinfo(x.dtype.numpy)
+    fitted = cast(total.map("max", limits.min).expr, x.dtype)
+    result = compute("where", total.map("less", limits.max).expr, fitted, limits.max)
+    return finish_reduction(op, Tensor(total.shape, result), axes)
 
 
 @operator("ReduceLogSum")

@@ -20,7 +20,7 @@ def lower_scan(b: Builder, op: Operation) -> Tensor:
         raise UnsupportedError("there is not exactly one axis")
     x, (axis,) = b.dense(op[0]), b.sizes(op[1])
     fits = sym.less(-x.rank - 1, axis) * sym.less(axis, x.rank)
-    b.require(fits, "axis {} does not fit rank {}", axis, x.rank, argument=True)
+    b.require(fits, "axis {} does not fit rank {}", axis, x.rank)
     axis = sym.select(sym.less(axis, 0), axis + x.rank, axis)
 
     def span(holds: Callable[[int], Size]) -> Size:

@@ -52,8 +52,17 @@ def lower_reshape(b: Builder, op: Operation) -> Tensor:
     ]
     b.require(sym.fits(given), "the result is too large")
     known = sym.product(given)
-    b.require(sym.either(1 - sum(is_open), sym.unequal(known, 0)), "-1 is ambiguous beside size 0")
     rest = sym.maximum(sym.floordiv(x.count, known), 0)
+    is_clear = sym.either(1 - sum(is_open), sym.unequal(known, 0))
+    if sum(is_open) == 1 and not isinstance(known, int):
+        b.divisors.append(known)
+    if op.attribute("allowzero", 0) and is_clear != 1:
+        # Beside a size of 0, ORT finds the -1 from the sizes that are not 0.
+        have, want = (sym.product(sym.maximum(n, 1) for n in sizes) for sizes in (x.shape, given))
+        if sym.exact_quotient(x.count, known) is None:
+            rest = sym.select(is_clear, rest, sym.floordiv(have, want))
+        is_clear = sym.either(is_clear, sym.equal(have, want * rest))
+    b.require(is_clear, "-1 is ambiguous beside size 0")
     shape = [sym.select(flag, rest, size) for flag, size in zip(is_open, given, strict=True)]
     b.require_equal(x.count, sym.product(shape), "element counts")
     return b.reshape(x, shape)

@@ -62,15 +62,16 @@ def lower_split(b: Builder, op: Operation) -> list[Tensor]:
     elif not sizes and op.attribute("num_outputs") is not None:
         part = sym.ceildiv(whole, parts)
         sizes = [part] * (parts - 1) + [whole - part * (parts - 1)]
-        b.require(sym.less(0, sizes[-1]), "size {} is too small for the outputs", whole)
     elif not sizes:
         sizes = [sym.floordiv(whole, parts)] * parts
     if len(sizes) != parts:
         raise UnsupportedError("there is not one size for each output")
+    is_given = op.optional(1) is not None or bool(op.attribute("split"))
     for size in sizes:
-        b.require(
-            1 - sym.either(sym.less(size, 0), sym.less(whole, size)), "a part has size {}", size
-        )
+        b.require(1 - sym.less(size, 0), "a part has size {}", size)
+    for i, size in enumerate(sizes):
+        fits = 1 - sym.less(whole - sum(sizes[:i]), size)
+        b.require(fits, "a part of size {} is too large", size, argument=is_given)
     b.require_equal(sum(sizes), whole, "the parts' total and the size")
     return [x.sliced(axis, sum(sizes[:i]), sym.maximum(size, 0)) for i, size in enumerate(sizes)]
 

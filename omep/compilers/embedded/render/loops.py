@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from omep.compilers.embedded.ir.arithmetic import cost, reduction_identity
+from omep.compilers.embedded.ir.arithmetic import own_cost, reduction_identity
 from omep.compilers.embedded.ir.expr import (
     Buffer,
     Compute,
@@ -20,7 +20,6 @@ from omep.compilers.embedded.ir.expr import (
     Scalar,
     Strided,
     Tile,
-    loads,
     rewrite,
     walk,
 )
@@ -272,8 +271,9 @@ class _LoopWriter:
         if any(isinstance(n, Reduce) and self.last in n.axes for n in walk(self.value.expr)):
             return False
         body = self.unbound(node.body)
-        work = rewrite(body, lambda n: Const(n.dtype, 0) if self.last not in n.axes else None)
-        return cost(work) + len(loads(work)) >= 3 and body in walk(self.value.expr)
+        per_vector = [n for n in walk(body) if self.last in n.axes]
+        work = sum(own_cost(n) + isinstance(n, Load) for n in per_vector)
+        return work >= 3 and body in walk(self.value.expr)
 
     def stash_address(self, scope: _Scope) -> str:
         assert self.target is not None
