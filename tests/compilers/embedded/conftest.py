@@ -1,0 +1,41 @@
+"""Compiled code runs against guard pages here, and kernels at every vector width."""
+
+import pytest
+
+from omep.provider.tuning import trial
+from tests.compilers.embedded import emulation
+from tests.compilers.embedded.expressions import on_this_cpu
+
+
+@pytest.fixture(autouse=True)
+def guard_pages(monkeypatch):
+    monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")
+
+
+@pytest.fixture(scope="session")
+def neon_runner(tmp_path_factory):
+    if emulation.MISSING:
+        pytest.skip(emulation.MISSING)
+    return emulation.build_runner(tmp_path_factory.mktemp("neon"))
+
+
+@pytest.fixture(params=["16x32", "8x16", "4x32", "portable", "neon"])
+def machine(request, monkeypatch):
+    """Makes sessions: with the lanes and registers of some CPU, or with its very instructions."""
+    emulated = []
+
+    def make(proto, **options):
+        if request.param == "neon":
+            emulated.append(emulation.NeonSession(request.getfixturevalue("neon_runner"), proto))
+            return emulated[-1]
+        if request.param == "portable":
+            monkeypatch.setenv("OMEP_CPU", "portable")
+            # The other machines watch the ends of the tensors.
+            monkeypatch.setenv("_OMEP_GUARD_PAGES", "start")
+            return on_this_cpu(proto, **options)
+        with trial((("geometry", request.param),)):
+            return on_this_cpu(proto, **options)
+
+    yield make
+    for session in emulated:
+        session.close()

@@ -1,0 +1,1 @@
+"""Random graphs against stock ONNX Runtime: `python -m tools.random_graphs`."""

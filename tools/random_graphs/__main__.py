@@ -1,0 +1,40 @@
+"""Checks random graphs against stock ONNX Runtime, with every tensor against a guard page.
+
+A seed always gives the same graph. A wrong one is shrunk and printed.
+"""
+
+import argparse
+import collections
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tools.random_graphs.campaign import run
+from tools.random_graphs.judge import Setup
+
+_GRAPHS_TO_A_MODEL = 10
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=10_000, help="how many graphs")
+    parser.add_argument("--seeds", type=int, nargs="+", help="just these graphs")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes")
+    parser.add_argument("--no-shrink", action="store_true", help="only name the wrong seeds")
+    arguments = parser.parse_args()
+    seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
+    groups = itertools.groupby(seeds, lambda seed: seed // _GRAPHS_TO_A_MODEL)
+    models = [(list(group), Setup.of(number), not arguments.no_shrink) for number, group in groups]
+    counts = collections.Counter()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for found in pool.map(lambda model: run(*model), models):
+            counts += found
+            print(f"{counts['graphs']} graphs", end="\r", file=sys.stderr, flush=True)
+    for verdict, count in sorted({"wrong graphs": 0, **counts}.items()):
+        print(f"{count:7} {verdict}")
+    return int(counts["wrong graphs"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
