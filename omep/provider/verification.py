@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from omep.comparison import default_tolerance
 from omep.compilers.interface import HostCall
 from omep.errors import OmepWarning
 from omep.graph.links import bodies
-from omep.graph.model import Array, Graph
+from omep.graph.model import Array, DType, Graph
 from omep.provider.host_calls import Call
 
 RANDOM_OPS = frozenset(
@@ -30,8 +31,7 @@ RANDOM_OPS = frozenset(
         "RandomUniformLike",
     }
 )
-#: Of an output's largest value. Sums in another order stay well below these.
-_TOLERANCES = {"fp32": 1e-3, "float16": 1e-2, "bf16": 5e-2}
+_FLOAT16_TOLERANCE = 1e-2
 #: Below this, an output is the rounding error of terms that cancel.
 _NOISE = 1e-6
 
@@ -51,18 +51,29 @@ def observing(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
-def disagreement(actual: Sequence[Array], expected: Sequence[Array], precision: str) -> str | None:
+def tolerance_for(region: Graph, precision: str) -> float:
+    """As a share of an output's largest value."""
+    tolerance = default_tolerance((node.op_type for node in region.nodes), precision)
+    halves = any(known.dtype == DType.FLOAT16 for known in region.types.values())
+    return max(tolerance, _FLOAT16_TOLERANCE) if halves else tolerance
+
+
+def disagreement(
+    actual: Sequence[Array], expected: Sequence[Array], tolerance: float
+) -> str | None:
     """How the first output that is wrong differs, or ``None``."""
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        if words := _difference(got, wanted, precision):
+        if words := _difference(got, wanted, tolerance):
             return f"output {index} {words}"
     return None
 
 
-def _difference(got: Array, wanted: Array, precision: str) -> str | None:
+def _difference(got: Array, wanted: Array, tolerance: float) -> str | None:
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return f"is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-    if wanted.dtype.kind != "f":
+    # Bytes are quantised values where the tolerance allows for a rounding that falls the other way.
+    rounded = wanted.dtype in (np.int8, np.uint8) and tolerance > _FLOAT16_TOLERANCE
+    if wanted.dtype.kind != "f" and not rounded:
         wrong = np.count_nonzero(got != wanted)
         return f"differs in {wrong} of {wanted.size} elements" if wrong else None
     finite = np.isfinite(wanted)
@@ -72,7 +83,6 @@ def _difference(got: Array, wanted: Array, precision: str) -> str | None:
     error = np.abs(got[finite] - exact).max(initial=0)
     # A mask of the lowest float would hide any error in the values beside it.
     largest = np.abs(exact).max(initial=0, where=np.abs(exact) < 1e30)
-    tolerance = max(_TOLERANCES[precision], _TOLERANCES.get(wanted.dtype.name, 0))
     allowed = tolerance * np.maximum(largest, np.abs(exact)) + _NOISE
     if np.all(np.abs(got[finite] - exact) <= allowed):
         return None
@@ -137,7 +147,7 @@ class Verifier:
         self._label = (
             f"the region that starts at {first.op_type} {first.name or first.outputs[0]!r}"
         )
-        self._host_call, self._precision = host_call, precision
+        self._host_call, self._tolerance = host_call, tolerance_for(graph, precision)
         self._on_pass, self._on_mismatch = on_pass, on_mismatch
         self._runs_left = runs
         self._disagreed = False
@@ -159,7 +169,7 @@ class Verifier:
             return expected
         try:
             actual = self._host_call(call.inputs) if self._host_call else call.run_compiled()
-            words = disagreement(actual, expected, self._precision)
+            words = disagreement(actual, expected, self._tolerance)
         except MemoryError:
             raise
         except Exception as error:

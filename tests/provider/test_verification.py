@@ -5,7 +5,7 @@ import pytest
 
 from omep.errors import OmepWarning
 from omep.graph.onnx_io import from_model
-from omep.provider.verification import disagreement, is_random, observing
+from omep.provider.verification import disagreement, is_random, observing, tolerance_for
 from tests import support
 from tests.provider.doubles import run, scripted_session
 from tests.support import node
@@ -54,12 +54,22 @@ def test_a_host_call_is_checked_too(monkeypatch):
     ],
 )
 def test_what_counts_as_agreement(actual, expected, agrees):
-    words = disagreement([np.float32(actual)], [np.float32(expected)], "fp32")
+    words = disagreement([np.float32(actual)], [np.float32(expected)], 1e-3)
     assert (words is None) == agrees
 
 
 def test_integers_must_be_equal():
-    assert disagreement([support.int64(100000)], [support.int64(100001)], "bf16")
+    assert disagreement([support.int64(100000)], [support.int64(100001)], 0.2)
+
+
+def test_only_a_region_that_quantises_may_round_a_byte_the_other_way():
+    def agrees(operator):
+        inputs = {"x": [1], "scale": []}
+        region = from_model(support.model([operator], inputs, "y"))
+        return not disagreement([np.uint8([101])], [np.uint8([100])], tolerance_for(region, "fp32"))
+
+    assert agrees(node("QuantizeLinear", "x scale", "y"))
+    assert not agrees(node("Cast", "x", "y", to=2))
 
 
 @pytest.mark.parametrize(
