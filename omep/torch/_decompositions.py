@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from omep.torch import _attention
 from omep.torch._values import (
@@ -71,6 +71,7 @@ def decomposition_table(training: bool, fused_attention: bool) -> dict[Any, Deco
     }
     table |= get_decompositions([*_NORMS, *(_NORMS_IN_TRAINING if training else ())])
     table |= {
+        aten.as_strided.default: _as_strided,
         aten.cat.default: _cat,
         aten.expm1.default: _expm1,
         aten.log1p.default: _log1p,
@@ -105,6 +106,17 @@ def _where_compilable(decomposition: Decomposition) -> Decomposition:
         return decomposition(*args, **kwargs)
 
     return decompose
+
+
+def _as_strided(
+    tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Any:
+    """A Reshape, where it is no more than that, as in torch's own group norm."""
+    row_major = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+    pairs = [(tensor.numel(), math.prod(size)), *zip(stride, row_major, strict=True)]
+    if storage_offset is None and all(statically_known_true(a == b) for a, b in pairs):
+        return tensor.view(size) if tensor.is_contiguous() else NotImplemented
+    return NotImplemented
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:

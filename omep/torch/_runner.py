@@ -91,7 +91,9 @@ class SegmentRunner:
                 results[index] = results[index].permute(order)
             return results
         # A segment is pure. If the input is bad, torch now raises what it would in eager mode.
-        return self._run_in_torch(args, reason)
+        repeated = self._run_in_torch(args, reason)
+        warnings.warn(f"A graph ran in torch, as {reason}", OmepWarning, stacklevel=1)
+        return repeated
 
     def _run_in_torch(self, args: Sequence[Any], reason: str) -> Sequence[Tensor]:
         interpreter = fx.Interpreter(torch.nn.Module(), graph=self._graph)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,6 @@ from omep.torch._settings import SessionSettings
 from omep.torch._threads import clear_of_torchs_threads
 
 _FATAL_ONLY = 4
-_SESSIONS_IN_MEMORY = 512
 #: Shape inference reads small constants, and can only if the model itself holds them.
 _LARGEST_INLINE_CONSTANT = 256
 _HEAVY_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
@@ -40,9 +39,14 @@ class Session:
     held: Any = None
 
 
-@functools.lru_cache(_SESSIONS_IN_MEMORY)
+#: Weak, as a session keeps as much memory as its largest run needed.
+_shared: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
+
+
 def shared_session(content: bytes, settings: SessionSettings, threads: int) -> Session:
-    return open_session(content, settings, threads, {})
+    key = content, settings, threads
+    session = _shared[key] = _shared.get(key) or open_session(content, settings, threads, {})
+    return session
 
 
 def open_session(

@@ -78,6 +78,15 @@ def _division(arguments: dict[str, Any]) -> str | None:
     return _rounded_division(arguments) if "rounding_mode" in arguments else None
 
 
+def _range(arguments: dict[str, Any]) -> str | None:
+    bounds = [arguments.get(name, 0) for name in ("start", "end", "step")]
+    if all(
+        _is_integral(bound) or (type(bound) is float and bound.is_integer()) for bound in bounds
+    ):
+        return None
+    return "torch counts fractional steps in float64"
+
+
 _INEXACT = (
     aten.angle,
     aten.atan2,
@@ -99,6 +108,7 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys(_INEXACT, _always("its ONNX form gives other results")),
     **dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.pow, aten.prod), _integer_product),
     **dict.fromkeys((aten.remainder, aten.fmod), _rounded_division),
+    aten.arange: _range,
     aten.div: _division,
     **dict.fromkeys((aten.avg_pool2d, aten.avg_pool3d), _average_pool),
     **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), _scatter),

@@ -71,7 +71,7 @@ class ONNXMLIRTorch(nn.Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            arguments, tensors = extract_tensors((args, dict(sorted(kwargs.items()))))
+            arguments, tensors = extract_tensors((args, kwargs))
         except TypeError as error:
             return self._run_eagerly(str(error), args, kwargs)
         with _tracing_lock:
@@ -133,7 +133,9 @@ class ONNXMLIRTorch(nn.Module):  # type: ignore[misc]
             _fake(mode, tensor, f"t{index}", sizes[index]) for index, tensor in enumerate(tensors)
         ]
         flat = _Flattened(self.module, list(state), arguments)
-        with tracing(TracingContext(mode)), _state_restored(self.module):
+        # Libraries skip their look at a tensor's values while ``torch.compiler.is_compiling()``.
+        compiling = torch.compiler._compile_session_context()
+        with tracing(TracingContext(mode)), compiling, _state_restored(self.module):
             run = compile_traceable(flat, fake_state + fakes, self._settings, range(len(state)))
         guards = shapes.produce_guards_expression(fakes, ignore_static=False)
         if not guards:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import omep.torch
-from omep.errors import CompilerNotFoundError, OptionError
+from omep.errors import CompilerNotFoundError, OmepWarning, OptionError
+from omep.torch import _runner
+from omep.torch._sessions import Session
 from tests.torch.support import (
     STOCK_ORT,
     STRICT,
@@ -279,6 +281,17 @@ def test_a_bad_index_raises_as_in_eager_mode_and_the_graph_stays_usable(bad):
         compiled(torch.tensor([1, bad]))
     with compiled_code_runs():
         close(compiled(torch.tensor([1, 9])), table.weight[[1, 9]] * 2)
+
+
+def test_a_run_that_fails_on_good_input_is_repeated_in_torch_and_counted(monkeypatch):
+    def broken_double(tensors):
+        raise RuntimeError("no luck")
+
+    monkeypatch.setattr(_runner, "shared_session", lambda *_: Session(broken_double, "double"))
+    x = torch.randn(3, 2)
+    with omep.torch.explain_context() as metrics, pytest.warns(OmepWarning, match="no luck"):
+        close(compile_strictly(lambda x: x.t().exp() * len(x), dynamic=True)(x), x.t().exp() * 3)
+    assert fallen_back(metrics) == {"a whole segment"}
 
 
 def test_random_numbers_follow_the_seed():

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.torch.support import STRICT, compiled_code_runs
+from omep.torch import ONNXMLIRTorch
+from tests.torch.support import STRICT, close, compiled_code_runs
 
 transformers = pytest.importorskip("transformers")
 
@@ -34,6 +35,21 @@ def test_an_encoder_with_padding_is_one_region():
     mask = (torch.arange(9) < torch.tensor([[9], [4]])).long()
     with compiled_code_runs(graphs=1) as metrics:
         got = torch.compile(model, backend="omep", options=STRICT)(ids, attention_mask=mask)
-    torch.testing.assert_close(got[0], model(ids, attention_mask=mask)[0], rtol=1e-4, atol=1e-5)
+    close(got[0], model(ids, attention_mask=mask)[0])
     (graph,) = metrics.data["graphs"]
     assert (graph["regions"], graph["left_on_ort"]) == (1, [])
+
+
+@torch.no_grad()
+def test_the_wrapper_returns_a_key_value_cache():
+    config = transformers.GPT2Config(n_embd=32, n_head=2, n_layer=1)
+    model = transformers.GPT2Model(config).eval()
+    wrapped = ONNXMLIRTorch(model, STRICT)
+    with compiled_code_runs(graphs=2):
+        for length in (5, 7, 11):
+            ids = torch.randint(100, (2, length))
+            got, want = (
+                call(ids, attention_mask=torch.ones_like(ids)) for call in (wrapped, model)
+            )
+            close(got.last_hidden_state, want.last_hidden_state)
+            close(got.past_key_values.layers[0].keys, want.past_key_values.layers[0].keys)

@@ -40,6 +40,12 @@ EDGES = {
     ),
     "slice assignment": (lambda x: x.slice_scatter(x[:, :, :2] * 2, 2, -3, -1), IMAGE, ()),
     "broadcast copy": (lambda x: (x + 1).copy_(x[0, 0, 0] > 0), IMAGE, ()),
+    "group norm": (
+        lambda x: functional.group_norm(x + 9, 1, x[0, :, 0, 0], x[0, :, 1, 1] * 9),
+        IMAGE,
+        (),
+    ),
+    "fractional range": (lambda x: torch.arange(0, 2.1, 0.3) + x[0], TINY, ["arange"]),
     "empty operand": (lambda x: torch.cat([torch.tensor([]), x], -2), IMAGE, ()),
 }
 
