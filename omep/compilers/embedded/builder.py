@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, value_at
-from omep.compilers.embedded.ir.expr import Const, Expr, dot, loads
+from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import READ
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty, replaced
@@ -38,12 +38,22 @@ class Builder:
         self.gain = 0.0
         #: What a Reshape divided by, to find its -1.
         self.divisors: list[Size] = []
+        #: For a result that is a tensor with zeros around it: that tensor, and the widths.
+        self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
+        self._varying: set[Buffer] = set()
         self._stored: dict[Tensor, Tensor] = {}
         self._read: dict[Tensor, Size] = {}
         self._checked: set[Size] = set()
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
+        if not all(map(self.is_constant, step.sources())):
+            self._varying.update(step.writes())
+
+    def is_constant(self, x: Tensor) -> bool:
+        """Whether its values follow from weights alone. For estimates: a pass has the last word."""
+        buffers = (load.buffer for load in loads(x.expr))
+        return all(buffer.input is None and buffer not in self._varying for buffer in buffers)
 
     def store(self, target: Tensor, value: Tensor) -> None:
         """Fill a view of a new buffer."""

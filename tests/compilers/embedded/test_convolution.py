@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
-from tests.support import model, node, provider_session, random
+from tests.support import int64, model, node, provider_session, random
 
 #: The share of the largest value that the documentation promises for a layer.
 WINOGRAD_TOLERANCE = 1e-4
@@ -43,7 +43,7 @@ def test_each_kernel_with_random_attributes(geometry, guard, monkeypatch):
     cases, rng = Cases(), np.random.default_rng(GEOMETRIES.index(geometry))
     # Groups, and each one's channels and columns.
     kinds = [(1, 1, 20), (1, 3, 24), (1, 17, 33), (1, 150, 21), (1, 40, 1), (1, 37, 2)]
-    kinds += [(3, 5, 7), (2, 16, 32), (4, 1, 2), (3, 1, 1), (37, 1, 1), (32, 1, 1)]
+    kinds += [(3, 5, 7), (2, 16, 32), (4, 1, 2), (3, 1, 1), (37, 1, 1), (32, 1, 1), (35, 4, 4)]
     for (groups, channels, columns), rank in itertools.product(kinds, (1, 2, 2)):
         kernel, strides, dilations = (rng.integers(1, n, rank) for n in (6, 4, 3))
         sizes = (kernel - 1) * dilations + rng.integers(1, 30, rank)
@@ -123,6 +123,12 @@ def test_auto_pad_long_kernels_and_run_time_weights():
     conv(cases, cases.input(1, 16, 300), 32, 8, 128, group=2, pads=[64, 64])
     conv(cases, cases.input(1, 3, 64, 64), 48, 3, 16, 16, strides=[16, 16])
     cases.add("Conv", x, cases.input(12, 8, 3, 3), cases.input(12))
+    cases.add("Conv", cases.input(1, 700, 3, 100), cases.input(133, 700, 1, 1))
+    cases.add("Conv", cases.input(1, 140, 4, 5), cases.input(130, 70, 3, 3), group=2, pads=[1] * 4)
+    cases.add("Conv", cases.input(1, 70, 30, 30), cases.input(64, 70, 3, 3))
+    for value, first in ((0, 0), (1, 0), (0, 1)):
+        pads = cases.constant(int64(first, 0, 1, -1, 0, 0, 0, 2))
+        conv(cases, cases.apply("Pad", x, pads, cases.constant(np.float32(value))), 8, 8, 3, 3)
     cases.add("Conv", x, cases.input(8, 1, 3, 3), cases.input(8), group=8)
     cases.add("ConvTranspose", x, cases.input(8, 5, 2, 2), cases.input(5), strides=[2, 2])
     sessions = cases.check()

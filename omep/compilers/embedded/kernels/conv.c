@@ -1,6 +1,7 @@
 #include "conv.h"
 
 #include "taps.h"
+#include "workers.h"
 
 #define BLOCK_PIXELS 256
 #define UNITS_PER_THREAD 6
@@ -9,7 +10,7 @@ static float padding[MOST_CHUNK];
 
 typedef struct {
   const omep_conv_args *conv;
-  int64_t pixels, block_pixels, block_columns, pixel_blocks, column_blocks;
+  int64_t pixels, block_pixels, block_columns, pixel_blocks, group_blocks, column_blocks;
   omep_range inner_y, inner_x;
   int64_t offsets[MOST_TAPS];
 } conv_plan;
@@ -17,6 +18,11 @@ typedef struct {
 typedef struct {
   int64_t image, y, x;
 } place;
+
+/* A unit of work. With several groups, it has all their columns. */
+typedef struct {
+  int64_t pixel, pixels, group, groups, column, columns;
+} block;
 
 INLINE void move_on(place *at, const omep_windows *in, int64_t pixels) {
   if ((at->x += pixels) < in->x.outputs) return;
@@ -67,13 +73,26 @@ static void point_at_taps(const conv_plan *plan, const float **table, const floa
   }
 }
 
-/* One chunk of channels for a block of the output. `column` counts through all groups. */
-static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *data, int64_t first,
-                           int64_t end, int64_t column, bool is_last) {
+/* The groups share the pixels' pointers. */
+static void multiply_groups(const omep_layout *layout, omep_taps job, int64_t groups, int64_t height) {
+  for (int64_t group = 0; group < groups; group++) {
+    omep_multiply_taps(&job, height);
+    job.shift += layout->channels, job.filters += panel_offset(layout, 1, 0, 0);
+    job.out += layout->columns;
+    if (job.bias) job.bias += round_up(layout->columns, LANES);
+    if (job.companion) job.companion += layout->columns;
+  }
+}
+
+/* One chunk of channels for a block of the output. */
+static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *data, const block *b,
+                           bool is_last) {
   const omep_conv_args *c = plan->conv;
+  const int64_t first = b->pixel, end = first + b->pixels, columns = b->groups * b->columns;
+  const int64_t column = b->group * c->layout.columns + b->column;
   const omep_windows *in = &c->in;
   const int64_t tallest = strip_pixels(job->vectors);
-  const int64_t batch = ceil_div(EPILOGUE_FLOATS, job->columns * tallest) * tallest;
+  const int64_t batch = ceil_div(EPILOGUE_FLOATS, columns * tallest) * tallest;
   const int64_t row = first / in->x.outputs, pixel_step = in->x.stride * in->x.step;
   place at = {row / in->y.outputs, row % in->y.outputs, first % in->x.outputs};
   const float *table[MOST_TAPS * MOST_PIXELS];
@@ -98,67 +117,84 @@ static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *d
     }
     job->out = c->out + pixel * c->out_pixel + column;
     if (is_last && c->companion) job->companion = c->companion + (job->out - c->out);
-    omep_multiply_taps(job, height);
+    if (b->groups == 1) omep_multiply_taps(job, height);
+    else multiply_groups(&c->layout, *job, b->groups, height);
     pixel += job->strips * height;
     if (is_last && (pixel - finished >= batch || pixel == end)) {
       omep_finish(&c->epilogue, c->out + finished * c->out_pixel + column, c->out_pixel, finished,
-                  pixel - finished, column, job->columns);
+                  pixel - finished, column, columns);
       finished = pixel;
     }
   }
 }
 
-static void convolve_block(const void *context, int64_t unit) {
+static block block_at(const conv_plan *plan, int64_t unit) {
+  const omep_conv_args *c = plan->conv;
+  block b = {.column = unit % plan->column_blocks * plan->block_columns,
+             .group = unit / plan->column_blocks % plan->group_blocks * c->block_groups,
+             .pixel = unit / plan->column_blocks / plan->group_blocks * plan->block_pixels};
+  b.columns = min_size(plan->block_columns, c->layout.columns - b.column);
+  b.groups = min_size(c->block_groups, c->layout.groups - b.group);
+  b.pixels = min_size(plan->block_pixels, plan->pixels - b.pixel);
+  return b;
+}
+
+static const float *weights_of(const omep_conv_args *c, const block *b) {
+  const omep_layout *layout = &c->layout;
+  return c->weights + (b->group * layout->columns + b->column) * layout->channels * layout->taps;
+}
+
+/* What the chunk after this one will read, or a share of the next unit's weights. */
+static const float *later_filters(const conv_plan *plan, const block *b, const block *next,
+                                  int64_t channel) {
+  const omep_conv_args *c = plan->conv;
+  const omep_layout *layout = &c->layout;
+  if (c->weights) return weights_of(c, next) + channel * layout->taps * plan->block_columns;
+  channel += layout->chunk;
+  if (channel < layout->channels) return c->filters + panel_offset(layout, b->group, channel, b->column);
+  /* After the last unit, the memory that follows most likely holds the next layer's filters. */
+  const int64_t group = next->pixels > 0 ? next->group : layout->groups;
+  return c->filters + panel_offset(layout, group, 0, next->column);
+}
+
+static void convolve_block(const void *context, int64_t unit, float *scratch) {
   const conv_plan *plan = context;
   const omep_conv_args *c = plan->conv;
   const omep_layout *layout = &c->layout;
-  const int64_t column = unit % plan->column_blocks * plan->block_columns;
-  const int64_t group = unit / plan->column_blocks % layout->groups;
-  const int64_t first = unit / plan->column_blocks / layout->groups * plan->block_pixels;
-  const int64_t end = min_size(first + plan->block_pixels, plan->pixels);
-  const int64_t columns = min_size(plan->block_columns, layout->columns - column);
-  const int64_t out_column = group * layout->columns + column;
-  /* An epilogue takes whole vectors from the start of a row. */
-  const bool can_finish = layout->groups == 1 || layout->columns % LANES == 0;
-
-  /* The next unit is to the right, or starts the next pixels. After the last, the memory that
-   * follows most likely holds the next layer's weights. */
-  int64_t next_unit = panel_offset(layout, group, 0, column + columns);
-  if (column + columns == layout->columns) {
-    const bool wraps = group + 1 == layout->groups && end < plan->pixels;
-    next_unit = wraps ? 0 : panel_offset(layout, group + 1, 0, 0);
-  }
+  const block b = block_at(plan, unit), next = block_at(plan, unit + 1);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
-    const bool is_last = channel + layout->chunk >= layout->channels;
-    const int64_t bias = group * round_up(layout->columns, LANES) + column;
+    if (c->weights) omep_pack_filters(scratch, layout, weights_of(c, &b), channel, b.columns);
+    const int64_t bias = b.group * round_up(layout->columns, LANES) + b.column;
     omep_taps job = {
         .offsets = plan->offsets, .taps = layout->taps, .channels = chunk_channels(layout, channel),
-        .filters = c->filters + panel_offset(layout, group, channel, column),
-        .vectors = layout->vectors, .columns = columns,
+        .filters = c->weights ? scratch : c->filters + panel_offset(layout, b.group, channel, b.column),
+        .vectors = layout->vectors, .columns = b.columns,
         .bias = c->bias && channel == 0 ? c->bias + bias : 0, .accumulate = channel > 0,
         .out_pixel = c->out_pixel,
     };
-    const int64_t next =
-        is_last ? next_unit : panel_offset(layout, group, channel + layout->chunk, column);
-    job.later_filters = stream_of(c->filters + next, layout->taps * layout->chunk * plan->block_columns,
-                                  rounds_for(&job, end - first) * filter_fetches(job.vectors));
+    job.later_filters = stream_of(later_filters(plan, &b, &next, channel),
+                                  layout->taps * layout->chunk * plan->block_columns,
+                                  rounds_for(&job, b.pixels) * filter_fetches(job.vectors));
     if (c->channel_step != 1) job.taps *= job.channels, job.channels = 1;
-    const float *data = c->in.data + (group * layout->channels + channel) * c->channel_step;
-    convolve_chunk(plan, &job, data, first, end, out_column, is_last && can_finish);
+    const float *data = c->in.data + (b.group * layout->channels + channel) * c->channel_step;
+    convolve_chunk(plan, &job, data, &b, channel + layout->chunk >= layout->channels);
   }
 }
+
+static void convolve_packed_block(const void *plan, int64_t unit) { convolve_block(plan, unit, 0); }
 
 /* Blocks whose filters fit the L2 cache, or smaller ones to occupy all threads. */
 static void choose_blocks(conv_plan *plan, int64_t threads) {
   const omep_layout *layout = &plan->conv->layout;
   const int64_t width = layout->vectors * LANES, tallest = strip_pixels(layout->vectors);
-  const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, layout->groups) : 1;
+  const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, plan->group_blocks) : 1;
   const int64_t fitting = OMEP_BLOCK_BYTES / sizeof(float) / (layout->taps * layout->chunk);
 
   plan->block_pixels = even_part(plan->pixels, BLOCK_PIXELS, tallest);
   plan->pixel_blocks = ceil_div(plan->pixels, plan->block_pixels);
   const int64_t share = max_size(layout->columns / ceil_div(wanted, plan->pixel_blocks), 2 * width);
   plan->block_columns = even_part(layout->columns, min_size(min_size(fitting, share), 512), width);
+  if (plan->conv->block_groups > 1) plan->block_columns = layout->columns;
   plan->column_blocks = ceil_div(layout->columns, plan->block_columns);
   if (plan->pixel_blocks * plan->column_blocks < wanted) {
     const int64_t most = plan->pixels / ceil_div(wanted, plan->column_blocks);
@@ -185,8 +221,14 @@ int omep_conv(omep_runtime *rt, const omep_conv_args *c) {
   /* Few pixels still have to wait for all the filters. */
   const double cycles = (double)max_size(plan.pixels, MOST_PIXELS) * layout->groups *
                         ceil_div(layout->columns, LANES) * (layout->taps * layout->channels + 8) / 2;
+  plan.group_blocks = ceil_div(layout->groups, c->block_groups);
   choose_blocks(&plan, omep_useful_threads(rt, cycles));
-  const int64_t units = plan.pixel_blocks * layout->groups * plan.column_blocks;
-  omep_parallel(rt, convolve_block, &plan, units, (int64_t)(cycles / units) + 1);
+  const int64_t units = plan.pixel_blocks * plan.group_blocks * plan.column_blocks;
+  const int64_t unit_cycles = (int64_t)(cycles / units) + 1;
+  if (c->weights) {
+    const int64_t floats = layout->taps * layout->chunk * plan.block_columns;
+    return omep_parallel_with_scratch(rt, convolve_block, &plan, units, unit_cycles, floats);
+  }
+  omep_parallel(rt, convolve_packed_block, &plan, units, unit_cycles);
   return OMEP_OK;
 }

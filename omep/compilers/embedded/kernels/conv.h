@@ -14,7 +14,12 @@ typedef struct {
   /* If it is not 1, there is one chunk, no padding, and at most MOST_TAPS taps times channels. */
   int64_t channel_step;
   omep_layout layout;
-  const float *filters;
+  /* One is null: the filters as omep_filters leaves them, or the weights as it takes them. Weights
+   * are packed block by block, just before they are used. */
+  const float *filters, *weights;
+  /* Narrow groups are taken so many at once. If that is not 1, there are filters of one chunk,
+   * and those groups have at most MOST_CHUNK channels. */
+  int64_t block_groups;
   /* Null, or each group's padded to whole vectors. */
   const float *bias;
   /* A matrix with a row for each pixel. */

@@ -32,4 +32,8 @@ typedef struct {
 
 int omep_filters(omep_runtime *rt, const omep_filters_args *args);
 
+/* The panels of one chunk, for so many filters of the dense weights. */
+void omep_pack_filters(float *to, const omep_layout *layout, const float *first_filter,
+                       int64_t channel, int64_t columns);
+
 #endif

@@ -141,7 +141,7 @@ void omep_multiply_taps(omep_taps *job, int64_t height) {
   const int64_t panel = width * job->taps * job->channels;
   tile_function *const *const row = tiles[height - 1], *const whole = row[job->vectors - 1];
   float *out = job->out;
-  for (int64_t strip = 0, shift = 0; strip < job->strips; strip++, shift += job->strip_step) {
+  for (int64_t strip = 0, shift = job->shift; strip < job->strips; strip++, shift += job->strip_step) {
     const float *filters = job->filters;
     int64_t column = 0;
     for (; column + width <= columns; column += width, filters += panel) {

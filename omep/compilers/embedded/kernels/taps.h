@@ -22,6 +22,8 @@ typedef struct {
   int64_t tap_pixels, taps, channels;
   /* The same is done for this many strips of pixels, which lie this many elements apart. */
   int64_t strips, strip_step;
+  /* Added to every pixel's pointer. */
+  int64_t shift;
   /* [panel][tap][channel][vectors * LANES], where only the last panel may be narrower. */
   const float *filters;
   int64_t vectors, columns;

@@ -2,14 +2,11 @@
 
 #include "cook_toom.h"
 #include "taps.h"
+#include "workers.h"
 
 /* Fewer tiles than this to a block would wait for the filters. */
-#ifndef FEWEST_TILES
 #define FEWEST_TILES 24
-#endif
-#ifndef MOST_TILES
 #define MOST_TILES 48
-#endif
 #define BLOCKS_PER_THREAD 3
 
 static float padding[MOST_WINOGRAD_CHANNELS];
@@ -22,13 +19,13 @@ typedef struct {
   omep_transforms transforms;
   /* A tile's outputs. */
   int64_t height, width;
-  int64_t points, band_cells, image_bands, cells, block_cells, blocks;
+  int64_t points, band_cells, image_bands, cells, block_cells;
   /* A block's scratch has a slot for each tile and point. Products go `shift` points before their
    * inputs, over inputs that are used up. */
-  int64_t tile_step, point_step, shift, block_floats;
+  int64_t tile_step, point_step, shift;
+  /* If the threads share one block. */
   float *scratch;
-  /* The threads change these. */
-  int64_t next_block;
+  /* Any thread may set it. */
   bool is_spoilt;
 } winograd_plan;
 
@@ -177,21 +174,16 @@ static stretch to_fetch(const winograd_plan *plan, place at, int64_t cells, int6
                    pixels * in->x.step};
 }
 
-/* Each worker has scratch of its own, and takes blocks until none is left. */
-static void work_on_blocks(const void *context, int64_t worker) {
+static void convolve_block(const void *context, int64_t block, float *slots) {
   winograd_plan *plan = (winograd_plan *)context;
-  float *slots = plan->scratch + worker * plan->block_floats;
-  for (int64_t block; (block = __atomic_fetch_add(&plan->next_block, 1, __ATOMIC_RELAXED)) < plan->blocks;) {
-    const int64_t first = block * plan->block_cells;
-    const int64_t end = min_size(first + plan->block_cells, plan->cells);
-    const place at = place_of(plan, first);
-    transform_cells(plan, slots, first, end, false);
-    for (int64_t point = 0; point < plan->points; point++) {
-      multiply_point(plan, slots, (end - first) * plan->conv.in.x.dilation, point,
-                     to_fetch(plan, at, end - first, point));
-    }
-    transform_cells(plan, slots, first, end, true);
+  const int64_t first = block * plan->block_cells;
+  const int64_t cells = min_size(plan->block_cells, plan->cells - first);
+  const place at = place_of(plan, first);
+  transform_cells(plan, slots, first, first + cells, false);
+  for (int64_t point = 0; point < plan->points; point++) {
+    multiply_point(plan, slots, cells * plan->conv.in.x.dilation, point, to_fetch(plan, at, cells, point));
   }
+  transform_cells(plan, slots, first, first + cells, true);
 }
 
 /* With too few blocks to go round, the threads share each stage of a single one. */
@@ -232,23 +224,22 @@ static int convolve(omep_runtime *rt, winograd_plan *plan) {
   int64_t unit = 1;
   while (unit * cell_tiles % tallest && (unit + 1) * cell_tiles <= tiles) unit++;
   plan->block_cells = min_size(even_part(plan->cells, tiles / cell_tiles, unit), plan->cells);
-  plan->blocks = ceil_div(plan->cells, plan->block_cells);
-  const bool shares = threads > 1 && plan->blocks < threads * BLOCKS_PER_THREAD;
+  const int64_t blocks = ceil_div(plan->cells, plan->block_cells);
+  const bool shares = threads > 1 && blocks < threads * BLOCKS_PER_THREAD;
   if (shares) plan->block_cells = plan->cells;
 
   plan->shift = shares ? plan->points : 1;
   plan->tile_step = slot % 256 ? slot : slot + 16;
   plan->point_step = odd_lines(plan->block_cells * cell_tiles * plan->tile_step);
-  plan->block_floats = (plan->points + plan->shift) * plan->point_step;
-  plan->scratch = omep_scratch(rt, sizeof(float), 2, (int64_t[]){shares ? 1 : threads, plan->block_floats});
-  if (!plan->scratch) return OMEP_NO_MEMORY;
-  if (shares) {
-    omep_parallel(rt, share_inputs, plan, plan->cells, transform_cycles);
-    omep_parallel(rt, share_points, plan, plan->points, plan->cells * cell_cycles / plan->points);
-    omep_parallel(rt, share_outputs, plan, plan->cells, transform_cycles);
-  } else {
-    omep_parallel(rt, work_on_blocks, plan, threads, plan->cells * cell_cycles / threads);
+  const int64_t floats = (plan->points + plan->shift) * plan->point_step;
+  if (!shares) {
+    return omep_parallel_with_scratch(rt, convolve_block, plan, blocks, plan->block_cells * cell_cycles, floats);
   }
+  plan->scratch = omep_scratch(rt, sizeof(float), 1, &floats);
+  if (!plan->scratch) return OMEP_NO_MEMORY;
+  omep_parallel(rt, share_inputs, plan, plan->cells, transform_cycles);
+  omep_parallel(rt, share_points, plan, plan->points, plan->cells * cell_cycles / plan->points);
+  omep_parallel(rt, share_outputs, plan, plan->cells, transform_cycles);
   rt->release(rt, plan->scratch);
   return OMEP_OK;
 }

@@ -69,7 +69,7 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
         if (bias := _bias(op, count)) is not None:
             result = result.map("add", b.in_memory(bias).broadcast_to(result.shape).expr)
         return sliding.from_images(result, rank)
-    windows = windows_over(op[0], channels * groups, slides)
+    windows = windows_over(b, op[0], channels * groups, slides)
     shape = (groups, count // groups, channels, windows.y.taps, windows.x.taps)
     filters = Filters(b.reshape(op[1], shape), _bias(op, count))
     result = convolve(b, windows, filters)
@@ -128,7 +128,7 @@ def lower_conv_transpose(b: Builder, op: Operation) -> Tensor:
         op[0].shape[1], channels, "the input's and the weights' channels", argument=True
     )
     y, x = _spreads(b, op, kernel)
-    images = windows_over(op[0], channels, [Slide(1)]).images
+    images = windows_over(b, op[0], channels, []).images
     weights = b.reshape(op[1], (groups, channels // groups, columns, y.taps, x.taps)).swapped(1, 2)
     filters = Filters(weights, _bias(op, groups * columns))
     if groups == 1 and all(s.dilation == 1 and s.taps % s.stride == 0 for s in (y, x)):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.expr import loads
 from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
 from omep.compilers.embedded.ops import sliding
 from omep.compilers.embedded.ops.winograd import Shapes, choose_tile
 from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
 
 #: As in ``kernels/conv.h``.
-_MOST_TAPS = 256
+_MOST_TAPS, _MOST_CHUNK = 256, 1024
+#: Weights of a run that are this many would leave the cache between their packing and their use.
+_MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a strip's inputs stay in the L1 cache.
 _CHUNK_DEPTH = 576
 #: With fewer channels than this, moving from tap to tap would cost more than a tap's work.
@@ -35,26 +38,33 @@ class Filters:
         groups, columns, channels = map(sym.hint, self.weights.shape[:3])
         return groups, columns, channels
 
-    @property
-    def are_constant(self) -> bool:
-        """A guess, for estimates."""
-        return all(load.buffer.input is None for load in loads(self.weights.expr))
-
 
 def convolve(b: Builder, windows: Windows, filters: Filters) -> Tensor:
     """A dense tensor of shape (images, height, width, filters)."""
     groups, columns, channels = filters.counts
     if columns == channels == 1 and groups > 1:
         return _along_channels(b, windows, filters, Combination.WEIGHTED_SUM)
-    depth = windows.taps * channels
-    dot_products = columns * (windows.taps * -(-channels // b.target.lanes) + 6)
-    if groups == 1 and columns * 2 < b.target.lanes and dot_products < depth:
+    if groups == 1 and columns * 2 < b.target.lanes and _prefers_dot_products(b, windows, filters):
         return _along_channels(b, windows, filters, Combination.DOT_PRODUCT)
     if groups == 1 and channels < _FEW_CHANNELS:
         windows, filters = _for_few_channels(b, windows, filters)
     else:
         windows = replace(windows, images=sliding.channels_last(b, windows.images))
     return _along_filters(b, windows, filters)
+
+
+def _shapes(b: Builder, windows: Windows, filters: Filters) -> Shapes:
+    _, columns, channels = filters.counts
+    return Shapes(windows, channels, columns, b.target.lanes, b.is_constant(filters.weights))
+
+
+def _prefers_dot_products(b: Builder, windows: Windows, filters: Filters) -> bool:
+    shapes = _shapes(b, windows, filters).typical()
+    cycles = shapes.direct_cycles()
+    if chosen := choose_tile(shapes, b.target):
+        cycles = shapes.winograd_cycles(chosen[0])
+    each = shapes.columns * (windows.taps * -(-shapes.channels // shapes.lanes) * 0.8 + 4)
+    return each * sym.hint(shapes.windows.pixels) < sym.hint(cycles)
 
 
 def _along_channels(b: Builder, windows: Windows, filters: Filters, kind: Combination) -> Tensor:
@@ -107,48 +117,70 @@ def _layout(b: Builder, groups: int, taps: int, channels: int, columns: int) -> 
     return sizes | {"chunk": chunk, "vectors": vectors}
 
 
+def _block_groups(b: Builder, layout: dict[str, int]) -> int:
+    """As many groups as fill a few cache lines, and whole vectors."""
+    unit = b.target.lanes // math.gcd(layout["columns"], b.target.lanes)
+    groups = min(_round_up(-(-64 // layout["columns"]), unit), layout["groups"])
+    fits = layout["chunk"] == layout["channels"] and groups * layout["chunk"] <= _MOST_CHUNK
+    return groups if fits else 1
+
+
 def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
     if windows.taps > _MOST_TAPS:
         raise UnsupportedError(f"the kernel has more than {_MOST_TAPS} taps")
     (groups, columns, channels), images = filters.counts, windows.images
     layout = _layout(b, groups, windows.taps, channels, columns)
-    padded = _round_up(columns, b.target.lanes)
-    packed = empty(images.dtype, (groups, windows.taps, channels, padded))
-    b.emit(Call("filters", {"layout": layout, "from": b.dense(filters.weights), "to": Out(packed)}))
+    padded, block_groups = _round_up(columns, b.target.lanes), _block_groups(b, layout)
     bias = filters.bias and b.reshape(filters.bias, (groups, columns))
     result = empty(images.dtype, (*windows.positions, groups * columns))
     direct: dict[str, Any] = {
         "in": windows.field(),
         "channel_step": 1 if images.has_unit_stride(3) else images.strides[3],
         "layout": layout,
-        "filters": packed,
+        "block_groups": block_groups,
         "bias": bias and sliding.padded(b, bias, [(0, 0), (0, padded - columns)]),
         "out": Out(result),
         "out_pixel": groups * columns,
     }
-    # An epilogue takes whole vectors from the start of a row.
-    finished_columns = groups * columns if groups == 1 or padded == columns else None
-    shapes = Shapes(windows, channels, columns, b.target.lanes, filters.are_constant)
-    cycles = groups * shapes.direct_cycles()
+    shapes, weights = _shapes(b, windows, filters), b.dense(filters.weights)
     fits = groups == 1 and direct["channel_step"] == 1 and images.shape[3] == channels
-    if not (chosen := choose_tile(shapes, b.target) if fits else None):
-        b.emit(Call("conv", direct, finished_columns, takes_row_stride=True))
+    chosen = choose_tile(shapes, b.target) if fits else None
+    is_late = not shapes.has_constant_weights and sym.hint(weights.count) >= _MANY_WEIGHTS
+    if is_late and not chosen and block_groups == 1:
+        direct["weights"] = weights
     else:
-        (points_y, points_x), is_worthwhile = chosen
-        spectra = empty(images.dtype, (points_y, points_x, channels, padded))
-        spectral = _layout(b, points_y * points_x, 1, channels, columns)
-        tile = {"points_y": points_y, "points_x": points_x, "spectral": spectral}
-        taps = {"taps_y": windows.y.taps, "taps_x": windows.x.taps, "layout": layout}
-        b.emit(Call("spectra", {**tile, **taps, "from": packed, "to": Out(spectra)}))
-        fields = {"direct": direct, "is_worthwhile": is_worthwhile, "spectra": spectra}
-        b.emit(Call("winograd", fields | tile, finished_columns, takes_row_stride=True))
+        direct["filters"] = empty(images.dtype, (groups, windows.taps, channels, padded))
+        b.emit(Call("filters", {"layout": layout, "from": weights, "to": Out(direct["filters"])}))
+
+    kernel, fields, cycles = "conv", direct, groups * shapes.direct_cycles()
+    if chosen:
+        kernel, fields = "winograd", _winograd_fields(b, windows, direct, *chosen)
         cycles = sym.minimum(cycles, shapes.winograd_cycles(chosen[0]))
+    # An epilogue takes whole vectors from the start of a row.
+    can_finish = block_groups == groups or block_groups * columns % b.target.lanes == 0
+    b.emit(Call(kernel, fields, groups * columns if can_finish else None, takes_row_stride=True))
     sliding.charge(b, sym.hint(cycles))
     return result
 
 
-def windows_over(x: Tensor, channels: int, slides: list[Slide]) -> Windows:
-    """Of an operator's input, whose channels have been checked."""
+def _winograd_fields(
+    b: Builder, windows: Windows, direct: dict[str, Any], points: tuple[int, int], pays: Size
+) -> dict[str, Any]:
+    layout, packed = direct["layout"], direct["filters"]
+    spectra = empty(packed.dtype, (*points, *packed.shape[2:]))
+    spectral = _layout(b, math.prod(points), 1, layout["channels"], layout["columns"])
+    tile = {"points_y": points[0], "points_x": points[1], "spectral": spectral}
+    taps = {"taps_y": windows.y.taps, "taps_x": windows.x.taps, "layout": layout}
+    b.emit(Call("spectra", {**tile, **taps, "from": packed, "to": Out(spectra)}))
+    return {"direct": direct, "is_worthwhile": pays, "spectra": spectra, **tile}
+
+
+def windows_over(b: Builder, x: Tensor, channels: int, slides: list[Slide]) -> Windows:
+    """Of a convolution's input, whose channels have been checked."""
+    inside, widths = b.unpadded.get(x, (x, ()))
+    if slides and list(widths[:2]) == [(0, 0)] * 2:
+        x = inside
+        slides = [replace(s, pad=s.pad + w[0]) for s, w in zip(slides, widths[2:], strict=True)]
     images = sliding.as_images(x)
     images = images.restrided((*images.shape[:3], channels), lambda strides: strides)
-    return Windows(images, *sliding.both_slides(slides))
+    return Windows(images, *sliding.both_slides(slides or [Slide(1)]))

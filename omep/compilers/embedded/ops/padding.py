@@ -51,7 +51,10 @@ def lower_pad(b: Builder, op: Operation) -> Tensor:
         if given.count != 1:
             raise UnsupportedError("the value is not a scalar")
         value = given.arranged([])
-    return sliding.padded(b, x, widths, value, order)
+    result = sliding.padded(b, x, widths, value, order)
+    if value.elements() == [constant(x.dtype, 0)]:
+        b.unpadded[result] = x, widths
+    return result
 
 
 def _repeated(

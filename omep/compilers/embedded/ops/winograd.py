@@ -50,7 +50,7 @@ class Shapes:
         transforms = round(points * (vectors * (1.5 + sum(tile) / 6) + 4))
         cycles = self._products(tiles, points) + tiles * transforms
         if not self.has_constant_weights:
-            cycles += points * self.channels * self.columns * 3 // 2
+            cycles += (points + self.windows.taps) * self.channels * self.columns * 3 // 4
         return cycles
 
     def typical(self) -> Shapes:
@@ -88,7 +88,7 @@ def choose_tile(shapes: Shapes, target: Target) -> tuple[tuple[int, int], Size] 
     typical = shapes.typical()
     cycles = {tile: sym.hint(typical.winograd_cycles(tile)) for tile in tiles}
     # A larger tile takes more memory and rounds worse, so it has to win clearly.
-    best = min(tiles, key=lambda tile: cycles[tile] * (1 + tile[1] / 50), default=None)
+    best = min(tiles, key=lambda tile: cycles[tile] * (1 + sum(tile) / 40), default=None)
     if best is None or cycles[best] > 0.9 * sym.hint(typical.direct_cycles()):
         return None
     return best, sym.less(shapes.winograd_cycles(best), shapes.direct_cycles())
