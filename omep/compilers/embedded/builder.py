@@ -19,6 +19,10 @@ from omep.graph.symbolic import Size
 _ROWS_AT_ONCE = 32
 
 
+#: Lanes this many elements apart, as a pixel's colours are, still share their cache lines.
+_SHORT_STRIDE = 4
+
+
 class UnsupportedError(Exception):
     """The embedded compiler declines a node. The message is the reason in the report."""
 
@@ -67,7 +71,9 @@ class Builder:
         """The tensor in a new buffer, with its axes lying in this order."""
         copy = empty(x.dtype, x.shape, order)
         turns = x.innermost_axis() != copy.innermost_axis() and order != x.memory_order()
-        if turns and not x.is_view and loads(x.expr):
+        axis = copy.innermost_axis()
+        steps = [abs(sym.hint(n.at.strides[axis])) for n in loads(x.expr) if axis is not None]
+        if turns and max(steps, default=0) > _SHORT_STRIDE:
             # Compute along the operands' own rows, and then only transpose.
             x = self.in_memory(x)
         self.store(copy, x)

@@ -86,12 +86,16 @@ INLINE vf32 tanh_f32(vf32 x) {
   return clamp_f32(x * top / bottom, -1.f, 1.f);
 }
 
-/* Applies a scalar expression of `lane` to each lane of a vector of type T. */
-#define EACH_LANE(T, expression)                                                                  \
+/* Applies a scalar expression of `x`, or of `x` and `y`, to each lane of vectors of type T. */
+#define EACH_LANE(T, first, second, expression)                                                   \
   ({                                                                                              \
-    v##T lanes;                                                                                   \
-    ROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = (expression);                   \
-    lanes;                                                                                        \
+    T xs[LANES], ys[LANES];                                                                       \
+    store_##T(xs, LANES, first), store_##T(ys, LANES, second);                                    \
+    ROLLED for (int lane = 0; lane < LANES; lane++) {                                             \
+      const T x = xs[lane], y = ys[lane];                                                         \
+      xs[lane] = (expression);                                                                    \
+    }                                                                                             \
+    load_##T(xs, LANES);                                                                          \
   })
 
 /* Integer division that cannot trap. A zero divisor is either checked for or in an unused lane. */

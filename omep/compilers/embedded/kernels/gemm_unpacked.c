@@ -10,7 +10,7 @@
 /* With more rows than this, packing B is cheap beside the product. */
 #define MOST_ROWS_TO_SWAP 256
 #define SWAPPED_COLUMNS (TILE_ROWS * LANES >= 96 ? 64 : 48)
-#define MOST_ROWS_FOR_DOTS 4
+#define FEW_ROWS 4
 #define DOTS_AT_ONCE 4
 #define STREAMED_ROWS 8
 
@@ -122,19 +122,37 @@ static void multiply_by_dots(const void *context, int64_t unit) {
   omep_finish(&g->epilogue, block.c, g->c_row, block.row, block.rows, block.column, block.columns);
 }
 
-/* One strip uses each element of B once, so it reads B in place, a few rows at a time. */
+/* Adds `count` rows of B, each scaled by an element of A, to a row of C. */
+INLINE void add_rows(float *c, const float *a, const float *b, int64_t b_row, int count,
+                     int64_t columns) {
+  vf32 scales[STREAMED_ROWS];
+  UNROLL for (int k = 0; k < count; k++) scales[k] = a[k];
+  FOR_VECTORS(i, 0, columns, {
+    vf32 sum = load_f32(c + i, n);
+    UNROLL for (int k = 0; k < count; k++) {
+      __builtin_prefetch(b + (k + count) * b_row + i);
+      sum += scales[k] * load_f32(b + k * b_row + i, n);
+    }
+    store_f32(c + i, n, sum);
+  })
+}
+
+/* A few rows use each element of B too seldom to pack it, so they read it in place. */
 static void multiply_in_place(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  for (int64_t k = 0; k < g->depth; k += STREAMED_ROWS) {
-    const omep_strip strip = {
-        .a = block.a + k, .a_row = g->a_row, .a_step = 1,
-        .b = block.b + k * g->b_row, .b_step = g->b_row, .b_panel = PANEL,
-        .c = block.c, .c_row = g->c_row,
-        .depth = min_size(STREAMED_ROWS, g->depth - k), .accumulate = k > 0,
-    };
-    omep_strip_strided(&strip, block.rows, block.columns);
+  for (int64_t row = 0; row < block.rows; row++) {
+    __builtin_memset(block.c + row * g->c_row, 0, block.columns * sizeof(float));
+  }
+  for (int64_t k = 0, count; k < g->depth; k += count) {
+    count = g->depth - k < STREAMED_ROWS ? 1 : STREAMED_ROWS;
+    for (int64_t row = 0; row < block.rows; row++) {
+      float *c = block.c + row * g->c_row;
+      const float *a = block.a + row * g->a_row + k, *b = block.b + k * g->b_row;
+      if (count == 1) add_rows(c, a, b, 0, 1, block.columns);
+      else add_rows(c, a, b, g->b_row, STREAMED_ROWS, block.columns);
+    }
   }
   omep_finish(&g->epilogue, block.c, g->c_row, block.row, block.rows, block.column, block.columns);
 }
@@ -156,13 +174,13 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
 
 int omep_gemm_unpacked(omep_runtime *rt, const omep_gemm_args *g) {
   const bool is_transposed = g->b_row == 1 && g->depth > 0;
-  if (is_transposed && min_size(g->rows, g->columns) <= MOST_ROWS_FOR_DOTS) {
+  if (is_transposed && min_size(g->rows, g->columns) <= FEW_ROWS) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, 256, 256}, LANES, multiply_by_dots);
   } else if (is_transposed && g->batches == 1 && g->rows <= MOST_ROWS_TO_SWAP &&
              g->rows < g->columns) {
     return run_swapped(rt, g);
-  } else if (g->b_column == 1 && g->rows <= TILE_ROWS && g->columns % LANES == 0 && g->depth) {
-    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, TILE_ROWS, 4096}, 8 * PANEL, multiply_in_place);
+  } else if (g->b_column == 1 && g->rows <= FEW_ROWS) {
+    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, FEW_ROWS, 4096}, 8 * PANEL, multiply_in_place);
   } else {
     const int64_t depth = even_part(g->depth, STACK_DEPTH, 16);
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, 1024, STACK_FLOATS / depth, depth}, PANEL,

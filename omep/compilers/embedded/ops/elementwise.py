@@ -187,6 +187,7 @@ def lower_pow(b: Builder, op: Operation) -> Tensor:
     def power(x: Expr, y: Expr) -> Expr:
         if isinstance(y, Const) and y.value in (1, 2, 3):
             return functools.reduce(lambda a, c: compute("mul", a, c), [x] * int(y.value))
+        charge_for_libm(b, op[0])
         # The wider of the two types, as C++ picks it.
         wide = DType.FLOAT32 if x.dtype == y.dtype == DType.FLOAT32 else DType.FLOAT64
         return cast(compute("pow", cast(x, wide), cast(y, wide)), x.dtype)

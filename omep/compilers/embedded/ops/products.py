@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.arithmetic import constant
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul
-from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ir.tensor import Shape, Tensor, empty
 from omep.compilers.embedded.ops.narrow import Quantised, bf16_product, quantised_product
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
@@ -16,6 +17,8 @@ from omep.graph.model import DType
 
 #: Microseconds for a multiply-add: what the tuned kernel saves, and what a plain loop loses.
 _KERNEL_GAIN, _LOOP_LOSS = 1e-6, 3e-4
+#: A product with less depth and fewer columns than this is over before a kernel has begun.
+_TINY = 8
 
 
 def _without_factor(x: Tensor) -> tuple[Tensor, float]:
@@ -39,6 +42,8 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
         b.gain -= work * _LOOP_LOSS
         return _matmul_as_loop(b, left, right, shape)
     b.gain += work * _KERNEL_GAIN
+    if isinstance(depth, int) and 0 < depth <= _TINY and sym.highest(shape[-1]) < _TINY:
+        return _matmul_unrolled(b, left, right, shape, depth)
 
     (left, left_factor), (right, right_factor) = _without_factor(left), _without_factor(right)
     right = b.in_memory(right)
@@ -75,7 +80,16 @@ def matmul_of_views(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
-def _matmul_as_loop(b: Builder, left: Tensor, right: Tensor, shape: tuple[sym.Size, ...]) -> Tensor:
+def _matmul_unrolled(b: Builder, left: Tensor, right: Tensor, shape: Shape, depth: int) -> Tensor:
+    left, right = b.in_memory(left), b.in_memory(right)
+    total = Tensor(shape, constant(left.dtype, 0))
+    for k in range(depth):
+        column, row = left.sliced(-1, k, 1), right.sliced(-2, k, 1)
+        total = column.broadcast_to(shape).map("fma", row.broadcast_to(shape).expr, total.expr)
+    return b.dense(total)
+
+
+def _matmul_as_loop(b: Builder, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
     space = (*shape[:-1], left.shape[-1], shape[-1])
     columns = b.in_memory(left).arranged([*range(left.rank), None]).broadcast_to(space)
     rows = b.in_memory(right).arranged(

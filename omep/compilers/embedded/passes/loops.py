@@ -84,7 +84,7 @@ def call_transposes(program: Program, target: Target) -> None:
         across = outer.index(1)
         order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
         source, copy = step.value.arranged(order), step.target.arranged(order)
-        if sym.hint(source.shape[-2]) >= 8 and sym.hint(source.shape[-1]) >= 2:
+        if sym.hint(source.shape[-2]) >= 8 and sym.hint(source.shape[-1]) >= 4:
             fields = {
                 "batches": sym.product(source.shape[:-2]),
                 "rows": source.shape[-2],

@@ -84,8 +84,8 @@ def operation(node: Compute, operands: list[str]) -> str:
     if node.op in _VECTOR_FUNCTIONS and source == DType.FLOAT32:
         return f"{node.op}_f32({operands[0]})"
     function = node.op.removesuffix("_nonpositive") + ("f" if source == DType.FLOAT32 else "")
-    lanes = ", ".join(f"{operand}[lane]" for operand in operands)
-    return f"EACH_LANE({name}, __builtin_{function}({lanes}))"
+    call = f"__builtin_{function}({', '.join('xy'[: len(operands)])})"
+    return f"EACH_LANE({name}, {operands[0]}, {operands[-1]}, {call})"
 
 
 def _cast(value: str, source: DType, target: DType) -> str:
