@@ -129,10 +129,7 @@ INLINE void add_rows(float *c, const float *a, const float *b, int64_t b_row, in
   UNROLL for (int k = 0; k < count; k++) scales[k] = a[k];
   FOR_VECTORS(i, 0, columns, {
     vf32 sum = load_f32(c + i, n);
-    UNROLL for (int k = 0; k < count; k++) {
-      __builtin_prefetch(b + (k + count) * b_row + i);
-      sum += scales[k] * load_f32(b + k * b_row + i, n);
-    }
+    UNROLL for (int k = 0; k < count; k++) sum += scales[k] * load_f32(b + k * b_row + i, n);
     store_f32(c + i, n, sum);
   })
 }
