@@ -106,7 +106,7 @@ def _quantisers(links: Links, operator: int) -> Iterator[int]:
 
 
 def blocked_layout_followers(links: Links, left: Container[int]) -> Mapping[int, str]:
-    """The nodes that ORT keeps in its own layout (NCHWc, or NHWC for bytes) after a Conv of its own."""
+    """The nodes that ORT keeps in NCHWc layout, or NHWC for bytes, after a Conv of its own."""
     blocked: set[int] = set()
     followers = {}
     for index, node in enumerate(links.graph.nodes):
