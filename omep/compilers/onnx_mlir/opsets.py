@@ -45,11 +45,13 @@ def _definition(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 def convert(site: Site, opset: int) -> list[Value | None]:
     """Give the node to its rule, in the target opset's form."""
     own, op_type = _definition(site.op_type, opset), RENAMED.get(site.op_type, site.op_type)
-    row, target = TABLE.get(op_type), _definition(op_type, TARGET_OPSET)
+    # The rule of an operator that is newer than the target replaces it with older ones.
+    row, target = TABLE.get(op_type), _definition(op_type, TARGET_OPSET) or own
     refuse_if(row is None, f"onnx-mlir does not support {op_type}")
-    assert row is not None and target is not None
+    assert row is not None
     is_new = own is None or own.since_version > NEWEST_OPSET
     refuse_if(is_new or opset < row.since, f"onnx-mlir does not support {op_type} of opset {opset}")
+    assert target is not None
     dtype = site[row.typed_input].dtype
     refuse_if(dtype not in row.types, f"onnx-mlir does not support {op_type} on {dtype.numpy}")
     site.op_type = op_type

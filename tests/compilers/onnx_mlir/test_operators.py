@@ -70,6 +70,35 @@ def test_vector_loops_stay_inside_short_inputs(route):
     assert_matches_ort(side_by_side(cases, {"x": ["n", "m", 4]}), feeds, atol=1e-4, **route)
 
 
+def test_casts_between_types(route):
+    types = [DType[name] for name in "BOOL FLOAT32 FLOAT64 INT8 INT64 UINT8 UINT32".split()]  # noqa: SIM905
+    cases = [("Cast", [a.name], {"to": b.value}) for a, b in itertools.permutations(types, 2)]
+    numbers = np.maximum(30 * random(150), 0)
+    feed = {dtype.name: numbers.astype(dtype.numpy) for dtype in types}
+    inputs = [tensor(name, ["n"], array.dtype) for name, array in feed.items()]
+    assert_matches_ort(side_by_side(cases, inputs), feed, **route)
+
+
+def test_long_tensors_of_bools(route):
+    cases = [
+        *((op, "ab", {}) for op in ("And", "Or", "Xor", "Equal")),
+        ("Not", "a", {}),
+        ("Where", "axx", {}),
+        ("Where", ["a", "x", np.float32(2)], {}),
+        ("Concat", "ab", {"axis": 1}),
+        ("Transpose", "a", {}),
+        ("Expand", ["a", int64(2, 1, 1)], {}),
+        ("Slice", ["a", int64(1), int64(3)], {}),
+        ("Gather", ["a", int64(2, 0)], {}),
+        ("Trilu", "a", {}),
+        ("IsNaN", "x", {}),
+        ("Greater", ["x", np.float32(0)], {}),
+    ]
+    x = random(32, 128)
+    feed = {"x": x, "a": x > 0, "b": random(32, 128, seed=1) > 0}
+    assert_matches_ort(side_by_side(cases, feed), feed, **route)
+
+
 def test_softmax_of_far_apart_values(route):
     source = side_by_side([(op, ["x"], {}) for op in ("Softmax", "LogSoftmax")], {"x": ["n", 3]})
     x = np.float32([[0, -200, 200], [-np.inf, 0, 1], [-3e38, -3e38, -3e38]])

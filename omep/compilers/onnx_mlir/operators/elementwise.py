@@ -73,6 +73,12 @@ def keeping_nan(site: Site) -> Value:
     return site.emit("Where", site.emit("IsNaN", x), x, result) if x.dtype.is_float else result
 
 
+@takes("Swish", FLOATS, since=24)
+def swish(site: Site) -> Value:
+    x, alpha = site[0], site.literal(site.get("alpha", 1.0), site[0].dtype)
+    return site.emit("Mul", x, site.emit("Sigmoid", site.emit("Mul", x, alpha)))
+
+
 @takes("Softplus", FLOATS)
 def softplus(site: Site) -> Value:
     """onnx-mlir's overflows where the function has long been the identity."""
@@ -173,8 +179,12 @@ def cast(site: Site) -> Value:
     refuse_if(target not in ANY, f"onnx-mlir cannot cast to ONNX's type {target}")
     if target == x.dtype:
         return x
-    if x.dtype == DType.BOOL and target == DType.FLOAT64:
-        x = site.emit("Cast", x, to=DType.INT32.value)
+    if x.dtype == DType.BOOL:
+        # onnx-mlir's vector code reads a tensor of bools as if it held eight to a byte.
+        return site.emit("Where", x, *(site.literal(number, DType(target)) for number in (1, 0)))
+    if x.dtype in SIGNED and target in UNSIGNED:
+        # It cannot change the width and the sign at once.
+        x = site.emit("Cast", x, to=DType[DType(target).name.removeprefix("U")].value)
     site.op_type, site.inputs, site.attributes = "Cast", [x], {"to": target}
     result = site.output(x.shape, DType(target))
 

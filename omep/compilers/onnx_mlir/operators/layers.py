@@ -59,6 +59,17 @@ def layer_normalisation(site: Site) -> list[Value | None]:
     return site.outputs((x.dtype, x.shape), statistic, statistic)
 
 
+@takes("RMSNormalization", FLOAT32, since=23)
+def root_mean_square_normalisation(site: Site) -> Value:
+    """onnx-mlir recognises these nodes, and fuses them."""
+    site.only("stash_type", 1)
+    x, emit = site[0], site.emit
+    refuse_if(site[1].dtype != x.dtype, "the types differ")
+    mean = emit("ReduceMean", emit("Mul", x, x), site.literal(range(site.own_axis(-1), x.rank)))
+    root = emit("Sqrt", emit("Add", mean, site.literal(site.get("epsilon", 1e-5), x.dtype)))
+    return emit("Mul", emit("Div", x, root), site[1])
+
+
 @takes("RNN GRU LSTM", FLOAT32, limits="constant weights; time first; no lengths and no clip")
 def recurrent(site: Site) -> list[Value | None]:
     site.only("layout", 0)
