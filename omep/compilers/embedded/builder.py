@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, value_at
-from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads
+from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost, value_at
+from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads, rewrite
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import READ
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty, replaced
@@ -21,6 +21,8 @@ _ROWS_AT_ONCE = 32
 
 #: Lanes this many elements apart, as a pixel's colours are, still share their cache lines.
 _SHORT_STRIDE = 4
+#: Arithmetic of this cost takes no longer than loading its result from a distant cache.
+_CHEAP_TO_REPEAT = 6
 
 
 class UnsupportedError(Exception):
@@ -84,6 +86,26 @@ class Builder:
         if x.is_view:
             return x
         return self._stored.get(x) or self.dense(x, x.memory_order())
+
+    def shareable(self, x: Tensor) -> Tensor:
+        """A form that is cheap to use again and again.
+
+        A mask that combines a row with a column keeps just those in memory, so that attention's
+        memory stays linear in the length.
+        """
+        matrix = set([axis for axis, size in enumerate(x.shape) if size != 1][-2:])
+        if x.expr.has_reduce or any(load.axes >= matrix for load in loads(x.expr)):
+            return self.in_memory(x)
+
+        def store_part(node: Expr) -> Expr | None:
+            if node.axes >= matrix:
+                return None
+            return self.in_memory(x.part(node)).expr if node.children else node
+
+        outline = rewrite(x.expr, lambda n: None if n.axes >= matrix else constant(n.dtype, 0))
+        if cost(outline) > _CHEAP_TO_REPEAT:
+            return self.in_memory(x)
+        return Tensor(x.shape, rewrite(x.expr, store_part))
 
     def dense(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """A view with no gaps, whose axes lie in this order; row-major by default."""

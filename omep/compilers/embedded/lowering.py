@@ -169,8 +169,10 @@ class GraphLowering:
         # Index arithmetic is cheaper to repeat than to load.
         is_free = not loads(tensor.expr) and not tensor.expr.has_reduce and cost(tensor.expr) <= 4
         is_large = sum(1 for _ in walk(tensor.expr)) > _LARGEST_EXPRESSION
-        if is_large or not (is_free or self._uses_meet(name)):
+        if is_large:
             return self.builder.in_memory(tensor)
+        if not (is_free or self._uses_meet(name)):
+            return self.builder.shareable(tensor)
         if self._feeds_an_operator(name):
             self.builder.gain += storing_cost(tensor)
         return tensor

@@ -70,3 +70,30 @@ def test_one_library_serves_the_prompt_and_each_token(tmp_path):
 
     with pytest.raises(Fail):
         session.run(None, feed(2, 1, 3) | {"x": np.zeros((3, 1, 24), np.float32)})
+
+
+def test_a_causal_padding_mask_shared_by_layers_is_never_stored(tmp_path):
+    length = 150
+    nodes = [
+        node("Unsqueeze", "places last", "queries"),
+        node("LessOrEqual", "places queries", "is_earlier"),
+        node("Cast", "padding", "is_token", to=9),
+        node("And", "is_earlier is_token", "is_seen"),
+        node("Where", "is_seen zero lowest", "mask"),
+    ]
+    for layer in range(2):
+        nodes += [
+            node("Transpose", f"x{layer}", f"k{layer}", perm=[0, 2, 1]),
+            node("MatMul", f"x{layer} k{layer}", f"scores{layer}"),
+            node("Add", f"scores{layer} mask", f"masked{layer}"),
+            node("Softmax", f"masked{layer}", f"weights{layer}"),
+            node("MatMul", f"weights{layer} x{layer}", f"x{layer + 1}"),
+        ]
+    given = {"x0": random(2, length, SIZE) / 2, "places": np.arange(length)}
+    given["padding"] = (np.arange(length) < int64(100, length)[:, None, None]).astype(np.int64)
+    constants = {"last": int64(1), "zero": np.float32(0), "lowest": np.finfo(np.float32).min}
+    assert_matches_ort(model(nodes, given, "x2", constants), given, dump_dir=tmp_path)
+    (path,) = tmp_path.glob("*/region.c")
+    buffers = [line for line in path.read_text().splitlines() if "omep_scratch" in line]
+    assert buffers
+    assert not [line for line in buffers if f"{length}, {length}" in line]

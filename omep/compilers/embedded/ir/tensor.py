@@ -101,6 +101,12 @@ class Tensor:
         """``elements``, where they are integers."""
         return [None if value is None else as_size(value) for value in self.elements() or ()]
 
+    def part(self, node: Expr) -> Tensor:
+        """A node of the expression by itself, with size 1 on the axes that it does not follow."""
+        return Tensor(
+            tuple(n if axis in node.axes else 1 for axis, n in enumerate(self.shape)), node
+        )
+
     def map(self, op: str, *operands: Expr | float) -> Tensor:
         return Tensor(self.shape, compute(op, self.expr, *operands))
 

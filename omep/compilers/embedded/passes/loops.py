@@ -51,9 +51,9 @@ def _shaped(loop: Loop) -> Iterator[Step]:
         is_costly = node.has_reduce or (cost(node) >= _WORTH_STORING and bool(node.axes))
         if node.is_bound or rows <= node.axes or not is_costly:
             return None
-        sizes = tuple(size if axis in node.axes else 1 for axis, size in enumerate(value.shape))
-        stored = empty(node.dtype, sizes)
-        earlier.append(Loop(stored, Tensor(sizes, node)))
+        part = value.part(node)
+        stored = empty(node.dtype, part.shape)
+        earlier.append(Loop(stored, part))
         return stored.expr
 
     expr = rewrite(value.expr, store_if_repeated)
