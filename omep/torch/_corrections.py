@@ -103,6 +103,14 @@ def _broadcast_copy(node: fx.Node) -> fx.Node:
     return add_call(node.graph, aten.expand.default, converted, sizes)
 
 
+def _multiply_by_symbol(node: fx.Node) -> fx.Node | None:
+    """The exporter's form takes only a number that is known at the export."""
+    tensor, factor = node.args
+    if not isinstance(factor, fx.Node):
+        return None
+    return add_call(node.graph, aten.mul.Tensor, tensor, _scalar(factor, node))
+
+
 _INDEXING = (
     aten.embedding.default,
     aten.gather.default,
@@ -113,6 +121,7 @@ _INDEXING = (
     aten.scatter_reduce.two,
 )
 CORRECTIONS: dict[Any, Rewrite] = {
+    aten.mul.Scalar: _multiply_by_symbol,
     aten.copy.default: _broadcast_copy,
     **dict.fromkeys(_INDEXING, _reject_negative_indices),
     **dict.fromkeys((aten.amax.default, aten.amin.default), _keep_nan),

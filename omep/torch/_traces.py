@@ -22,8 +22,10 @@ from omep.torch._settings import Settings
 from omep.torch._store import exporter_identity
 
 _KIND, _FILE = "torch-trace", "graph.pickle"
-_PLAIN_VALUES = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device)
-_PLAIN_VALUES += (torch.layout, torch.memory_format)
+_PLAIN_VALUES = (
+    *(type(None), type(...), bool, int, float, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 _KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "_operator", "math")
 
 

@@ -96,6 +96,18 @@ def test_convolution_and_pooling_train_with_their_backward_passes_in_torch(layou
     close(model.state_dict(), eager.state_dict())
 
 
+def test_statistics_over_a_dynamic_axis():
+    def standardise(x):
+        variance, mean = torch.var_mean(x, 0)
+        return ((x - mean) * variance.rsqrt()).tanh().mean()
+
+    compiled = compile_strictly(standardise, dynamic=True)
+    with compiled_code_runs(graphs=2):
+        for rows in (4, 9):
+            x = torch.randn(rows, 3, requires_grad=True)
+            close(*(torch.autograd.grad(call(x), x) for call in (compiled, standardise)))
+
+
 def test_backward_twice_with_a_retained_graph():
     x = torch.randn(5, requires_grad=True)
     with compiled_code_runs():
