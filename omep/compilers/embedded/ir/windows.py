@@ -34,6 +34,12 @@ class Slide:
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    def share_inside(self) -> float:
+        """Roughly, the taps that are not padding, over all windows."""
+        length, pad = max(sym.hint(self.outputs), 1) * self.stride, max(sym.hint(self.pad), 0)
+        shifts = (abs(tap * self.dilation - pad) for tap in range(self.taps))
+        return 1 - sum(min(shift, pad, length) for shift in shifts) / (self.taps * length)
+
     def padding(self, size: Size) -> tuple[Size, Size]:
         """How far the windows reach out before and after an axis of this size."""
         end = (self.outputs - 1) * self.stride + self.span - self.pad

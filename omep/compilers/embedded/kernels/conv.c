@@ -12,7 +12,7 @@ typedef struct {
   const omep_conv_args *conv;
   int64_t pixels, block_pixels, block_columns, pixel_blocks, group_blocks, column_blocks;
   omep_range inner_y, inner_x;
-  int64_t offsets[MOST_TAPS];
+  int64_t offsets[MOST_OFFSETS];
 } conv_plan;
 
 typedef struct {
@@ -55,11 +55,15 @@ static bool point_at_corners(const conv_plan *plan, const float **table, const f
   return true;
 }
 
-/* Gives each tap of each pixel a pointer of its own, to the image or to zeros. */
+/* Gives each tap of each pixel a pointer of its own, to the image or to zeros. A tap that is
+ * padding for all of them is marked, to be skipped. */
 static void point_at_taps(const conv_plan *plan, const float **table, const float *data, place *at,
                           int64_t height) {
   const omep_windows *in = &plan->conv->in;
   const omep_axis down = in->y, across = in->x;
+  const int64_t taps = down.taps * across.taps;
+  bool is_used[MOST_TAPS];
+  __builtin_memset(is_used, 0, taps);
   for (int64_t p = 0; p < height; p++, move_on(at, in, 1)) {
     const float *corner = window_corner(in, data, *at);
     int64_t tap = 0, y = window_start(&down, at->y);
@@ -68,8 +72,12 @@ static void point_at_taps(const conv_plan *plan, const float **table, const floa
       uint64_t x = window_start(&across, at->x);
       ROLLED for (int64_t j = 0; j < across.taps; j++, tap++, x += across.dilation) {
         table[tap * MOST_PIXELS + p] = x < width ? corner : padding - plan->offsets[tap];
+        is_used[tap] |= x < width;
       }
     }
+  }
+  ROLLED for (int64_t tap = 0; tap < taps; tap++) {
+    if (!is_used[tap]) table[tap * MOST_PIXELS] = 0;
   }
 }
 

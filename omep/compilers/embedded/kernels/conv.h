@@ -8,10 +8,11 @@
 /* These bound the tables on the stack. ops/convolving.py keeps within them. */
 #define MOST_TAPS 256
 #define MOST_CHUNK 1024
+#define MOST_OFFSETS 3072
 
 typedef struct {
   omep_windows in;
-  /* If it is not 1, there is one chunk, no padding, and at most MOST_TAPS taps times channels. */
+  /* If it is not 1, there is one chunk, no padding, and at most MOST_OFFSETS taps times channels. */
   int64_t channel_step;
   omep_layout layout;
   /* One is null: the filters as omep_filters leaves them, or the weights as it takes them. Weights

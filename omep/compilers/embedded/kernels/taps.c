@@ -63,24 +63,33 @@ INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64
   }
 }
 
+/* A stream stays in memory, for the pixels' pointers leave no register to spare. */
+INLINE void fetch_from(omep_stream *stream, int fetches) {
+  const char *next = stream->next;
+  UNROLL for (int i = 0; i < fetches; i++) {
+    __builtin_prefetch(next, 0, 2);
+    next += stream->step;
+    KEEP_IN_REGISTER(next);
+  }
+  stream->next = next;
+}
+
 INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t shift, const float *filters,
                               int height, int vectors) {
-  const char *later_filters = job->later_filters.next, *later_pixels = job->later_pixels.next;
   const float *const *table = job->pixels;
   int64_t tap = 0;
   ROLLED do {
+    if (__builtin_expect(!table[0], 0)) {
+      filters += job->channels * vectors * LANES;
+      continue;
+    }
     const float *pixels[MOST_PIXELS];
     UNROLL for (int p = 0; p < height; p++) pixels[p] = table[p];
     int64_t k = job->offsets[tap] + shift;
     const int64_t rounds_end = k + (job->channels & -CHANNELS_PER_ROUND);
     ROLLED while (k != rounds_end) {
-      __builtin_prefetch(later_pixels, 0, 2);
-      later_pixels += job->later_pixels.step;
-      UNROLL for (int i = 0; i < filter_fetches(vectors); i++) {
-        __builtin_prefetch(later_filters, 0, 2);
-        later_filters += job->later_filters.step;
-        KEEP_IN_REGISTER(later_filters);
-      }
+      fetch_from(&job->later_pixels, 1);
+      fetch_from(&job->later_filters, filter_fetches(vectors));
       UNROLL for (int i = 0; i < CHANNELS_PER_ROUND; i++, filters += vectors * LANES) {
         multiply_channel(sums, pixels, k + i, filters, height, vectors);
       }
@@ -92,9 +101,7 @@ INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t shift, con
       KEEP_IN_REGISTER(k);
       multiply_channel(sums, pixels, k, filters, height, vectors);
     }
-    table += job->tap_pixels;
-  } while (++tap < job->taps);
-  job->later_filters.next = later_filters, job->later_pixels.next = later_pixels;
+  } while (table += job->tap_pixels, ++tap < job->taps);
 }
 
 INLINE void multiply_tile(TILE_PARAMETERS, int height, int vectors) {

@@ -16,7 +16,8 @@ typedef struct {
 } omep_stream;
 
 typedef struct {
-  /* Channel k of a tap of a pixel is pixels[tap * tap_pixels + pixel][offsets[tap] + k]. */
+  /* Channel k of a tap of a pixel is pixels[tap * tap_pixels + pixel][offsets[tap] + k].
+   * A tap whose first pointer is null is skipped. */
   const float *const *pixels;
   const int64_t *offsets;
   int64_t tap_pixels, taps, channels;

@@ -11,7 +11,7 @@ from omep.compilers.embedded.ir.arithmetic import compute, constant
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Slide, Windows
 from omep.compilers.embedded.ops import sliding
-from omep.compilers.embedded.ops.convolving import Filters, convolve, windows_over
+from omep.compilers.embedded.ops.convolving import Filters, convolve, shapes_of, windows_over
 from omep.compilers.embedded.ops.narrow import Quantised, quantised_product
 from omep.compilers.embedded.ops.patches import can_multiply_patches, patches_and_filters
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
@@ -73,16 +73,27 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
     shape = (groups, count // groups, channels, windows.y.taps, windows.x.taps)
     filters = Filters(b.reshape(op[1], shape), _bias(op, count))
     result = convolve(b, windows, filters)
-    sliding.charge(b, -_cycles_on_ort(b, windows, filters))
+    sliding.charge(b, -_cycles_on_ort(b, windows, filters, rank))
     return sliding.from_images(result, rank)
 
 
-def _cycles_on_ort(b: Builder, windows: Windows, filters: Filters) -> float:
-    groups, columns, channels = filters.counts
-    pixels, lanes = sym.hint(windows.pixels), b.target.lanes
-    if columns == channels == 1:
-        return pixels * groups * (windows.taps + 4) / lanes
-    return pixels * groups * windows.taps * (channels + 4) * max(columns / lanes, 1) * 0.58
+def _cycles_on_ort(b: Builder, windows: Windows, filters: Filters, rank: int) -> float:
+    (groups, columns, channels), lanes = filters.counts, b.target.lanes
+    pixels, shapes = sym.hint(windows.pixels), shapes_of(b, windows, filters)
+    has_blocked_kernel = rank == 2 and shapes.has_constant_weights
+    if has_blocked_kernel and columns == channels == 1 and groups >= lanes:
+        return pixels * groups * (windows.taps * 0.8 + 4) / lanes
+    if (
+        has_blocked_kernel
+        and columns > 1
+        and (groups == 1 or columns % lanes == channels % lanes == 0)
+    ):
+        share = windows.y.share_inside() * windows.x.share_inside()
+        return groups * sym.hint(shapes.products(pixels, windows.taps, share))
+    # It copies each window, and multiplies matrices.
+    depth = windows.taps * channels
+    row = depth * (0.4 * (windows.taps > 1) + columns / lanes * 0.55) + columns * 0.3
+    return groups * max(pixels * row, sym.hint(shapes.products(0, windows.taps)))
 
 
 @dataclass(frozen=True)
@@ -137,7 +148,7 @@ def lower_conv_transpose(b: Builder, op: Operation) -> Tensor:
         result = _phase_by_phase(b, images, filters, y, x)
     # ORT multiplies matrices, and then adds each product to its place one by one.
     products = sym.hint(sym.product(images.shape[:3])) * groups * columns * y.taps * x.taps
-    sliding.charge(b, -products * (channels / groups / b.target.lanes * 0.6 + 1.5))
+    sliding.charge(b, -products * (channels / groups / b.target.lanes * 0.53 + 0.8))
     return sliding.from_images(result, rank)
 
 

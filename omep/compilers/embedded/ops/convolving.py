@@ -16,7 +16,7 @@ from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 #: As in ``kernels/conv.h``.
-_MOST_TAPS, _MOST_CHUNK = 256, 1024
+_MOST_TAPS, _MOST_CHUNK, _MOST_OFFSETS = 256, 1024, 3072
 #: Weights of a run that are this many would leave the cache between their packing and their use.
 _MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a strip's inputs stay in the L1 cache.
@@ -49,17 +49,17 @@ def convolve(b: Builder, windows: Windows, filters: Filters) -> Tensor:
     if groups == 1 and channels < _FEW_CHANNELS:
         windows, filters = _for_few_channels(b, windows, filters)
     else:
-        windows = replace(windows, images=sliding.channels_last(b, windows.images))
+        windows = replace(windows, images=sliding.channels_last(b, windows, groups * columns))
     return _along_filters(b, windows, filters)
 
 
-def _shapes(b: Builder, windows: Windows, filters: Filters) -> Shapes:
+def shapes_of(b: Builder, windows: Windows, filters: Filters) -> Shapes:
     _, columns, channels = filters.counts
     return Shapes(windows, channels, columns, b.target.lanes, b.is_constant(filters.weights))
 
 
 def _prefers_dot_products(b: Builder, windows: Windows, filters: Filters) -> bool:
-    shapes = _shapes(b, windows, filters).typical()
+    shapes = shapes_of(b, windows, filters).typical()
     cycles = shapes.direct_cycles()
     if chosen := choose_tile(shapes, b.target):
         cycles = shapes.winograd_cycles(chosen[0])
@@ -81,9 +81,9 @@ def _for_few_channels(b: Builder, windows: Windows, filters: Filters) -> tuple[W
     if windows.taps == 1 and images.has_unit_stride(3):
         return windows, filters
     is_planar = channels > 1 and images.innermost_axis() != 3
-    is_planar &= windows.taps * channels <= _MOST_TAPS
+    is_planar &= windows.taps * channels <= _MOST_OFFSETS
     if not is_planar and windows.x.dilation > 1:
-        return replace(windows, images=sliding.channels_last(b, images)), filters
+        return replace(windows, images=sliding.channels_last(b, windows, columns)), filters
     widths = [
         (0, 0),
         windows.y.padding(images.shape[1]),
@@ -126,7 +126,7 @@ def _block_groups(b: Builder, layout: dict[str, int]) -> int:
 
 
 def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
-    if windows.taps > _MOST_TAPS:
+    if windows.taps > _MOST_TAPS and windows.images.has_unit_stride(3):
         raise UnsupportedError(f"the kernel has more than {_MOST_TAPS} taps")
     (groups, columns, channels), images = filters.counts, windows.images
     layout = _layout(b, groups, windows.taps, channels, columns)
@@ -142,7 +142,7 @@ def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
         "out": Out(result),
         "out_pixel": groups * columns,
     }
-    shapes, weights = _shapes(b, windows, filters), b.dense(filters.weights)
+    shapes, weights = shapes_of(b, windows, filters), b.dense(filters.weights)
     fits = groups == 1 and direct["channel_step"] == 1 and images.shape[3] == channels
     chosen = choose_tile(shapes, b.target) if fits else None
     is_late = not shapes.has_constant_weights and sym.hint(weights.count) >= _MANY_WEIGHTS
@@ -153,6 +153,10 @@ def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
         b.emit(Call("filters", {"layout": layout, "from": weights, "to": Out(direct["filters"])}))
 
     kernel, fields, cycles = "conv", direct, groups * shapes.direct_cycles()
+    if not shapes.has_constant_weights:
+        sliding.charge(b, sym.hint(weights.count) * 0.5)
+    if padded != columns:
+        sliding.charge(b, sym.hint(windows.pixels) * groups * 6)
     if chosen:
         kernel, fields = "winograd", _winograd_fields(b, windows, direct, *chosen)
         cycles = sym.minimum(cycles, shapes.winograd_cycles(chosen[0]))

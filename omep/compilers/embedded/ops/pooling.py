@@ -66,7 +66,9 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
     windows = Windows(sliding.as_images(x), *sliding.both_slides(slides))
     kind = Combination.MAXIMUM if op.type == "MaxPool" else Combination.SUM
     result = sliding.from_images(sliding.channelwise(b, windows, kind, x.shape[1]), rank)
-    sliding.charge(b, -sym.hint(result.count) * (windows.taps + 4) / b.target.lanes)
+    # ORT has vector code only for two axes.
+    lanes = b.target.lanes if rank == 2 else 1.5
+    sliding.charge(b, -sym.hint(result.count) * (windows.taps * 0.8 + 4) / lanes)
     if kind == Combination.MAXIMUM:
         return result
 

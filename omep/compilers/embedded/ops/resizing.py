@@ -141,7 +141,7 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
         corner, shape = corner.sliced(axis, 0, 1), replaced(shape, axis, stretch.outputs)
     # Along the lanes, pixels are fetched one by one.
     is_gathered = x.innermost_axis() in stretches
-    per_element = 0.5 - is_gathered if mode == "nearest" else 3 - 4 * is_gathered
+    per_element = 0.5 - is_gathered if mode == "nearest" else 3 - 3 * is_gathered
     sliding.charge(b, -sym.hint(sym.product(shape)) * per_element)
     if mode == "nearest":
         tables = {a: _offsets(_nearest(op, s), x, a) for a, s in stretches.items()}
@@ -206,6 +206,7 @@ def lower_space_to_depth(b: Builder, op: Operation) -> Tensor:
         return old[0], old[2], old[3], old[1], old[2] * side, old[3] * side
 
     spread = x.restrided((batch, side, side, channels, height, width), strides)
+    sliding.charge(b, sym.hint(x.count) * (x.innermost_axis() != 1))
     result = empty(x.dtype, (batch, side * side * channels, height, width), x.memory_order())
     b.store(result.regrouped(spread.shape), spread)
     return result

@@ -86,9 +86,16 @@ def both_slides(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
     return slides[0] if len(slides) == 2 else Slide(1), slides[-1]
 
 
-def channels_last(b: Builder, images: Tensor) -> Tensor:
-    """A view that is contiguous along the channels."""
-    return images if images.has_unit_stride(3) else b.dense(images)
+def channels_last(b: Builder, windows: Windows, columns: Size) -> Tensor:
+    """The images, contiguous along the channels, for a result with this many of its own."""
+    images = windows.images
+    if images.has_unit_stride(3):
+        return images
+    if images.innermost_axis() != 3:
+        # Some result, most likely as large as this one, will have to be turned back.
+        elements = sym.hint(images.count + windows.pixels * columns)
+        charge(b, elements * (0.5 if sym.hint(images.shape[3]) >= 8 else 2))
+    return b.dense(images)
 
 
 def channelwise(
@@ -100,7 +107,7 @@ def channelwise(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Calls the kernel of that name."""
-    windows = replace(windows, images=channels_last(b, windows.images))
+    windows = replace(windows, images=channels_last(b, windows, columns))
     result, channels = empty(DType.FLOAT32, (*windows.positions, columns)), windows.images.shape[3]
     fields = {"in": windows.field(), "kind": int(kind), "channels": channels, "columns": columns}
     fields |= {"weights": weights, "bias": bias, "out": Out(result), "out_pixel": columns}
@@ -108,7 +115,10 @@ def channelwise(
     vectors = sym.hint(sym.ceildiv(channels, b.target.lanes))
     if kind == Combination.DOT_PRODUCT:
         vectors *= sym.hint(columns)
-    charge(b, sym.hint(windows.pixels) * vectors * (windows.taps * 0.7 + 3))
+    # A short row, and a short vector, cost as much as whole ones.
+    pixels = sym.product(windows.positions[:2]) * sym.ceildiv(windows.x.outputs, 8) * 8
+    per_tap = 0.7 if sym.hint(channels) >= b.target.lanes else 1.5
+    charge(b, sym.hint(pixels) * vectors * (windows.taps * per_tap + 3))
     return result
 
 

@@ -15,6 +15,9 @@ _MOST_CHANNELS = 4096
 _LINES, _SQUARES = ((1, 6), (1, 8), (1, 10)), ((4, 4), (6, 6), (8, 8))
 #: Beyond it, a cell's tiles outgrow the cache.
 _LARGEST_DILATION = 32
+#: Short 1-D kernels over more channels than this are the layers of text and speech encoders. They
+#: gain little, and all that follows them amplifies their rounding errors a thousandfold.
+_WIDE = 128
 #: Floats that memory delivers in a cycle.
 _MEMORY_RATE = 1.25
 
@@ -32,14 +35,21 @@ class Shapes:
     def _vectors(self, count: int) -> int:
         return -(-count // self.lanes)
 
-    def _products(self, rows: Size, taps: int) -> Size:
+    def products(self, rows: Size, taps: int, share: float = 1) -> Size:
         """Two multiplications a cycle, unless the weights' way from memory takes longer."""
-        row = taps * (self.channels + 4) * self._vectors(self.columns) * 0.53
+        # A tap of channels that lie apart is only an offset.
+        depth = self.channels + (
+            4 if self.channels >= 8 or self.windows.images.has_unit_stride(3) else 0.5
+        )
+        row = taps * share * depth * self._vectors(self.columns) * 0.52
         waiting = taps * self.channels * self.columns / _MEMORY_RATE
         return sym.maximum(rows * round(row), round(waiting))
 
     def direct_cycles(self) -> Size:
-        return self._products(self.windows.pixels, self.windows.taps)
+        windows = self.windows
+        # A tap is skipped only if it is padding for a whole strip of pixels.
+        share = windows.y.share_inside() * windows.x.share_inside() ** 0.5
+        return self.products(windows.pixels, windows.taps, share)
 
     def winograd_cycles(self, tile: tuple[int, int]) -> Size:
         tiles, points = self.windows.positions[0], tile[0] * tile[1]
@@ -47,8 +57,9 @@ class Shapes:
             tiles *= sym.ceildiv(slide.outputs, (size - slide.taps + 1) * slide.dilation)
             tiles *= slide.dilation
         vectors = self._vectors(self.channels) + self._vectors(self.columns)
-        transforms = round(points * (vectors * (1.5 + sum(tile) / 6) + 4))
-        cycles = self._products(tiles, points) + tiles * transforms
+        ragged = sum(count % self.lanes > 0 for count in (self.channels, self.columns))
+        transforms = round(points * (vectors * (2 + sum(tile) / 5) + 8 + 10 * ragged))
+        cycles = self.products(tiles, points) + tiles * transforms
         if not self.has_constant_weights:
             cycles += (points + self.windows.taps) * self.channels * self.columns * 3 // 4
         return cycles
@@ -85,6 +96,8 @@ def choose_tile(shapes: Shapes, target: Target) -> tuple[tuple[int, int], Size] 
     tiles = [tile for tile in tiles if y.taps < tile[1]]
     if choice != "auto":
         return next(((tile, 1) for tile in tiles if tile[1] == int(choice)), None)
+    if y.taps == 1 and x.taps <= 3 and min(shapes.channels, shapes.columns) > _WIDE:
+        return None
     typical = shapes.typical()
     cycles = {tile: sym.hint(typical.winograd_cycles(tile)) for tile in tiles}
     # A larger tile takes more memory and rounds worse, so it has to win clearly.
