@@ -32,8 +32,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: ProviderOptions = None,
         **kwargs: Any,
     ) -> None:
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._omep_model: Any = pickling.ModelFile.at(path_or_bytes) if is_path else path_or_bytes  # type: ignore[arg-type]
+        self._omep_model = (
+            pickling.ModelFile.at(path_or_bytes)
+            if isinstance(path_or_bytes, str | os.PathLike)
+            else path_or_bytes
+        )
         self._omep_keywords = kwargs
         self._omep_providers = providers, provider_options
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)

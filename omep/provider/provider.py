@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from omep.errors import (
     CompiledModelError,
+    CompileError,
     CompilerNotFoundError,
     OmepError,
     OmepWarning,
@@ -169,9 +170,12 @@ class Provider:
         except Exception as error:
             for node_ids in self._claims.keys() - hosted:
                 self._claims.pop(node_ids).region.discard()
-            if self._options.on_error == "raise":
-                raise
             reason = f"omep failed on this graph ({type(error).__name__}: {error})"
+            if self._options.on_error == "raise":
+                if isinstance(error, OmepError):
+                    raise
+                # ONNX Runtime's class would answer some of Python's own errors with a retry.
+                raise CompileError(reason) from error
             warnings.warn(f"{reason}, so it runs on ONNX Runtime", OmepWarning, stacklevel=1)
             return dict.fromkeys(everything, reason)
 

@@ -14,14 +14,13 @@ from omep.provider import abi
 
 @functools.cache
 def default_pool_size() -> int:
-    """ONNX Runtime makes one thread a physical core. Count those that this process may use."""
-    allowed = os.sched_getaffinity(0)
-    folder = Path("/sys/devices/system/cpu")
+    """ONNX Runtime makes one thread a physical core, whatever the process's affinity."""
+    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
     try:
-        cores = {(folder / f"cpu{n}/topology/thread_siblings_list").read_text() for n in allowed}
+        cores = len({path.read_text() for path in siblings})
     except OSError:
-        return len(allowed)
-    return len(cores)
+        cores = 0
+    return cores or os.cpu_count() or 1
 
 
 def torch_openmp() -> Any:

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 
 import omep
-from omep.errors import CacheError, CompilerNotFoundError, OmepWarning
+from omep.errors import CacheError, CompileError, CompilerNotFoundError, OmepWarning
 from omep.native import toolchain
 from omep.provider import planning
 from tests import support
@@ -100,10 +100,10 @@ def test_a_missing_onnx_mlir_is_an_error_never_a_fallback(tmp_path):
 
 
 def test_a_bug_in_the_planner_leaves_the_model_on_ort(monkeypatch):
-    monkeypatch.setattr(planning, "plan_graph", lambda *_, **__: 1 / 0)
-    with pytest.warns(OmepWarning, match="ZeroDivisionError"):
+    monkeypatch.setattr(planning, "plan_graph", lambda *_, **__: int("bug"))
+    with pytest.warns(OmepWarning, match="ValueError"):
         assert doubles.run(support.provider_session(doubles.MODEL, on_error="fallback"), 1) == [2.5]
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(CompileError, match="ValueError"):
         support.provider_session(doubles.MODEL)
 
 
