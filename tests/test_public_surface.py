@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 
+import pytest
+
 import omep
 from omep import errors, report
 from omep.cli.main import build_parser
@@ -42,10 +44,34 @@ FLAGS = {
 }
 
 
-def test_names_and_arguments():
-    def parameters(function):
-        return list(inspect.signature(function).parameters)
+TORCH = {
+    "ONNXMLIRTorch": "module options keywords",
+    "create_compiled_model": "model backend target_opset use_dynamic verbose enable_pattern "
+    "disable_pattern return_storage rename_inputs dump_prefix dump_patterns optimize "
+    "ort_optimize use_fused_aten_ops",
+    "explain": "format sort_by",
+    "explain_context": "format sort_by export_to",
+    "init_aten_op_executor": "",
+    "intercept_forward": "module",
+    "onnxmlir_backend": "graph_module example_inputs options mode",
+    "register_onnxmlir_backend": "",
+}
 
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+def test_the_names_and_arguments_for_torch():
+    pytest.importorskip("torch")
+    import omep.torch
+
+    assert set(omep.torch.__all__) == {*TORCH, "config"}
+    assert {name: " ".join(parameters(getattr(omep.torch, name))) for name in TORCH} == TORCH
+    assert {"cache_dir", "enable_explain"} <= set(dir(omep.torch.config))
+
+
+def test_names_and_arguments():
     assert sorted(omep.__all__) == ["InferenceSession", "__version__", "enable"]
     assert parameters(omep.enable) == []
     assert parameters(omep.InferenceSession) == [

@@ -46,31 +46,40 @@ def run_tool(
     label = label or Path(argv[0]).name
     deadline = time.monotonic() + timeout
     raise_if_cancelled()
+    # Made in two steps, for Ctrl-C may strike inside the constructor once the tool has started.
+    process: subprocess.Popen[bytes] = subprocess.Popen.__new__(subprocess.Popen)
     try:
-        process = subprocess.Popen(
-            argv,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0 if has_children else None,
-        )
-    except OSError as error:
-        raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
-    with process:
         try:
-            output = _output(process, deadline)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                if has_children:
-                    os.killpg(process.pid, signal.SIGKILL)
-                else:
-                    process.kill()
+            subprocess.Popen.__init__(
+                process,
+                argv,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=0 if has_children else None,
+            )
+        except OSError as error:
+            raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
+        output = _output(process, deadline)
+    finally:
+        _stop(process, has_children)
     if output is None:
         raise CompileTimeoutError(f"{label} did not finish in {max(timeout, 0):.3g} s")
     if process.returncode != 0:
         raise _failure(label, process.returncode, output.strip())
     return output
+
+
+def _stop(process: subprocess.Popen[bytes], has_children: bool) -> None:
+    if getattr(process, "pid", None) is None:
+        return
+    with process:
+        if has_children:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()  # After Ctrl-C, leaving the block would not.
 
 
 def _output(process: subprocess.Popen[bytes], deadline: float) -> str | None:
