@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tools.random_graphs.campaign import run
 from tools.random_graphs.judge import Setup
 
-_GRAPHS_TO_A_MODEL = 10
+_GRAPHS_TO_A_MODEL = 20
 
 
 def main():

@@ -11,7 +11,7 @@ _STEPS = operators.STEPS | shapes.STEPS | patterns.STEPS | layers.STEPS
 
 def generate(seed, opset):
     draft = Draft(seed, opset)
-    left = draft.random.randint(2, 6)
+    left = draft.random.randint(1, 5)
     while left:
         (step,) = draft.random.choices(list(_STEPS), list(_STEPS.values()))
         with contextlib.suppress(RejectedError):

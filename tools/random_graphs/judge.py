@@ -37,7 +37,7 @@ class Setup:
     @classmethod
     def of(cls, number):
         choose = random.Random(number).choice
-        opset, geometry = choose((11, 13, 18, 23, 24)), choose((None, None, None, "16x32", "4x32"))
+        opset, geometry = choose((11, 13, 18, 23, 24)), choose([None] * 6 + ["16x32", "4x32"])
         return cls(opset, choose((True, False)), choose(("end", "end", "start")), geometry)
 
 

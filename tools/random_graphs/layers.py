@@ -109,7 +109,9 @@ def recurrent(d):
     op_type, gates = d.choose(("LSTM", 4), ("GRU", 3))
     direction = d.choose("forward", "reverse", "bidirectional")
     ways, hidden, width = 1 + (direction == "bidirectional"), d.choose(1, 5, 16), d.choose(1, 4, 9)
-    x = d.operand([d.size(most=5), d.size(most=5), width], constant=0)
+    # With no steps or an empty batch, ORT ends the process or leaves outputs unwritten.
+    steps, batch = (np.maximum(d.size(most=5), 1) for _ in range(2))
+    x = d.operand([steps, batch, width], constant=0)
     need(x.always(np.isfinite))
     shapes = [gates * hidden, width], [gates * hidden, hidden], [2 * gates * hidden]
     weights = [d.constant(0.3 * d.numbers.standard_normal([ways, *s]), np.float32) for s in shapes]

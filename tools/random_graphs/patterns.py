@@ -116,8 +116,9 @@ def attention_operator(d):
     past = d.size(most=9) * d.chance(0.4)
     stack = d.choose([], [batch, 1], [batch, heads], [1, heads])
     mask = d.operand([*stack, queries, past + keys], d.choose(np.bool_, np.float32))
-    inputs.append(mask if d.chance(0.6) else None)
+    inputs.append(mask if d.chance(0.8) and inputs[2].always(np.isfinite) else None)
     inputs += [d.operand([batch, shared, past, size]) for _ in range(2 * past.any())]
+    need(all(value.always(np.isfinite) for value in inputs[5:]) or not inputs[3])
     attributes = {"q_num_heads": heads, "kv_num_heads": shared} if flat else {}
     attributes |= {"is_causal": d.choose(0, 1), "softcap": d.choose(0.0, 0.0, 2.0)}
     attributes |= {"qk_matmul_output_mode": d.choose(0, 1, 3)}

@@ -176,7 +176,7 @@ class Builder:
         return min(a, b, key=lambda size: len(sym.atoms_in([size])))
 
     def require_all(
-        self, holds: Tensor, message: str, *values: Size, argument: bool = False
+        self, holds: Tensor, message: str, *values: Size, argument: bool = False, unless: Size = 0
     ) -> None:
         """Fail the run unless every element is true."""
         known = [holds.expr] if isinstance(holds.expr, Const) else holds.elements() or [None]
@@ -187,7 +187,7 @@ class Builder:
             flags = Tensor(holds.shape, cast(holds.expr, DType.INT32))
             (least,) = self.sizes(self.reduce("min", flags, range(holds.rank)))
             condition = sym.unequal(least, 0)
-        self.require(condition, message, *values, argument=argument)
+        self.require(sym.either(condition, unless), message, *values, argument=argument)
 
     def require_shape(self, shape: Sequence[Size]) -> Shape:
         """Check sizes that a model computed, before anything is indexed by them."""

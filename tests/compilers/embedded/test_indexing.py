@@ -63,4 +63,6 @@ def test_an_index_out_of_range_by_elements():
 
 def test_an_index_that_is_spread_over_nothing_is_never_used():
     indices = op("Expand", fed(int64(1), int64(2**40)), fed(int64(3), int64(0)))
-    check([op("ReduceSum", op("Gather", fed((4, 8)), indices), int64(0))])
+    data = op("Expand", fed((4, 1)), fed(int64(1, 3), int64(1, 0)))
+    rows = op("GatherND", data, fed(int64(1), int64(2**40)))
+    check([op("ReduceSum", x, int64(0)) for x in (op("Gather", fed((4, 8)), indices), rows)])

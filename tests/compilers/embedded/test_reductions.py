@@ -62,7 +62,7 @@ def test_the_largest_of_numbers_with_a_nan_is_nan():
 
 
 def test_positions_of_extremes_with_ties_and_nan():
-    x = dynamic(WITH_NAN, WITH_NAN.T.copy(), random(5, 40).round())
+    x = dynamic(WITH_NAN, WITH_NAN.T.copy(), random(5, 40).round(), (0, 0))
     results = [
         op(name, x, axis=axis, select_last_index=last, keepdims=last)
         for name in ("ArgMax", "ArgMin")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, from_size
+from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, constant, from_size
 from omep.compilers.embedded.ir.expr import Expr, Load
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
@@ -14,19 +14,26 @@ from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 
-def checked_indices(b: Builder, indices: Tensor, size: Size, *, argument: bool = True) -> Tensor:
+def _unhoistable(b: Builder, x: Tensor) -> Tensor:
+    """It changes along each axis that may be empty, so nothing is read if it has no elements."""
+    is_spread = any(sym.lowest(n) <= 0 and a not in x.expr.axes for a, n in enumerate(x.shape))
+    return b.copy(x) if is_spread else x
+
+
+def checked_indices(
+    b: Builder, indices: Tensor, size: Size, *, argument: bool = True, unless: Size = 0
+) -> Tensor:
     """As int64 counted from the front. The run fails if one is out of range."""
     # What is checked must be what is used, so arithmetic on loaded values is done once.
-    stored = b.in_memory(indices) if indices.expr.children else indices
-    if any(sym.lowest(n) <= 0 and a not in stored.expr.axes for a, n in enumerate(stored.shape)):
-        # With no elements nothing is checked, so no read may be hoisted out of such an axis.
-        stored = b.copy(stored)
+    stored = _unhoistable(b, b.in_memory(indices) if indices.expr.children else indices)
     index, limit = cast(stored.expr, DType.INT64), from_size(size)
     in_range = compute(
         "and", compute("less_equal", from_size(-size), index), compute("less", index, limit)
     )
     message = "an index is out of bounds: it must be within [{}, {}]"
-    b.require_all(Tensor(stored.shape, in_range), message, -size, size - 1, argument=argument)
+    b.require_all(
+        Tensor(stored.shape, in_range), message, -size, size - 1, argument=argument, unless=unless
+    )
     from_front = compute("where", compute("less", index, 0), compute("add", index, limit), index)
     return Tensor(stored.shape, from_front)
 
@@ -74,13 +81,15 @@ def lower_gather_elements(b: Builder, op: Operation) -> Tensor:
     return shifted(corner, compute("mul", indices.expr, from_size(data.strides[axis])))
 
 
-def tuple_offsets(b: Builder, data: Tensor, indices: Tensor, axes: Sequence[int]) -> Tensor:
+def tuple_offsets(
+    b: Builder, data: Tensor, indices: Tensor, axes: Sequence[int], unless: Size = 0
+) -> Tensor:
     """Where in the view each tuple points. A tuple is a row of indices, one for each axis."""
     indices = b.in_memory(indices)
     offsets = Tensor(indices.shape[:-1], from_size(0))
     for part, axis in enumerate(axes):
         column = indices.sliced(-1, part, 1).arranged(range(offsets.rank))
-        index = checked_indices(b, column, data.shape[axis])
+        index = checked_indices(b, column, data.shape[axis], unless=unless)
         offsets = index.map("mul", from_size(data.strides[axis])).map("add", offsets.expr)
     return offsets
 
@@ -93,7 +102,12 @@ def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
         raise UnsupportedError("the length of an index is not static, or exceeds the rank")
     for axis in range(batch):
         b.require_equal(data.shape[axis], indices.shape[axis], "batch sizes", argument=True)
-    offsets = tuple_offsets(b, data, indices, range(batch, batch + depth))
+    # ORT does not look at the indices of an empty result.
+    is_empty = sym.equal(sym.product(data.shape[batch + depth :]), 0)
+    if is_empty == 1:
+        return Tensor((*indices.shape[:-1], *data.shape[batch + depth :]), constant(data.dtype, 0))
+    data = data if is_empty == 0 else _unhoistable(b, data)
+    offsets = tuple_offsets(b, data, indices, range(batch, batch + depth), is_empty)
     outer, rest = offsets.shape, range(batch + depth, data.rank)
     shift = offsets.arranged([*range(len(outer)), *[None] * len(rest)]).expr
     spread = data.arranged([*range(batch), *[None] * (len(outer) - batch), *rest])

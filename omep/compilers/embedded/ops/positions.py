@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size, reduction_identity
 from omep.compilers.embedded.ir.expr import Expr
-from omep.compilers.embedded.ir.tensor import Tensor, position
+from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.elementwise import element_type, is_nan
 from omep.compilers.embedded.ops.reductions import finish_reduction
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
@@ -72,13 +72,15 @@ def _extreme_position(b: Builder, x: Tensor, axis: int, extreme: str, *, last: b
     found = b.reduce("max" if last else "min", places, [axis])
     if not x.dtype.is_float:
         return found
-    return Tensor(found.shape, compute("where", is_nan(x.sliced(axis, 0, 1).expr), 0, found.expr))
+    first = b.reduce("max", x.sliced(axis, 0, sym.minimum(size, 1)), [axis])
+    return Tensor(found.shape, compute("where", is_nan(first.expr), 0, found.expr))
 
 
 @operator("ArgMax", "ArgMin", reads=Reads.MEMORY)
 def lower_arg_extreme(b: Builder, op: Operation) -> Tensor:
     x, axis = op[0], op.axis(op[0].rank, 0)
-    b.require(sym.less(0, x.shape[axis]), "the axis is empty")
+    is_empty = sym.equal(sym.product(replaced(x.shape, axis, 1)), 0)
+    b.require(sym.either(sym.less(0, x.shape[axis]), is_empty), "the axis is empty")
     last = bool(op.attribute("select_last_index", 0))
     found = _extreme_position(b, x, axis, op.type.removeprefix("Arg").lower(), last=last)
     return finish_reduction(op, found, [axis])
