@@ -47,8 +47,10 @@ _KEPT_WHOLE = (
     aten.reflection_pad3d_backward,
     aten._upsample_bilinear2d_aa,
     aten._upsample_bicubic2d_aa,
-    # The decomposition draws other numbers than the operator from the same seed.
+    # These decompositions give other numbers than the operators do.
     aten.bernoulli,
+    aten.linspace,
+    aten.logspace,
 )
 #: Their ONNX forms have no outputs for the statistics, or wrong ones, or lose NaN.
 _NORMS = (

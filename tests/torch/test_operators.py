@@ -46,6 +46,7 @@ EDGES = {
         (),
     ),
     "fractional range": (lambda x: torch.arange(0, 2.1, 0.3) + x[0], TINY, ["arange"]),
+    "even steps": (lambda x: torch.linspace(-3, 4, 50, dtype=x.dtype) + x[0], LONG, ["linspace"]),
     "empty operand": (lambda x: torch.cat([torch.tensor([]), x], -2), IMAGE, ()),
 }
 
