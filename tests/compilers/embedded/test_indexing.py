@@ -20,6 +20,9 @@ def test_gathers():
         op("GatherND", fed(random(2, 5) > 0), fed(int64(4, -5).reshape(2, 1)), batch_dims=1)
     ]
     results += [op("Gather", op("Exp", op("Transpose", x)), fed(number(-1, np.int32)))]
+    results += [
+        op("GatherND", dynamic((1, 5), (2, 5)), fed(int64(4, 0).reshape(2, 1)), batch_dims=1)
+    ]
     results += [op("Softmax", op("Gather", x, picks, axis=2))]
     check([*results, op("Gather", random(50, 20), op("Gather", int64(7, 49, 3), picks))])
 

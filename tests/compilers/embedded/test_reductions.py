@@ -106,3 +106,12 @@ def test_norms():
         ]
     )
     check_errors(op("LayerNormalization", dynamic((2, 4), (2, 5)), dynamic((4,))))
+
+
+@pytest.mark.parametrize("opset", [18, 19])
+def test_a_pool_larger_than_its_padded_input(opset):
+    window = {"kernel_shape": [3], "pads": [1, 0], "strides": [2]}
+    results = []
+    for x in (fed((2, 3, 1)), fed((2, 3, 1), (2, 3, 6))):
+        results += [op("MaxPool", x, **window), op("AveragePool", x, count_include_pad=1, **window)]
+    check(results, opset=opset)

@@ -100,6 +100,9 @@ def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
     depth = indices.shape[-1] if indices.rank > batch else None
     if not isinstance(depth, int) or batch + depth > data.rank:
         raise UnsupportedError("the length of an index is not static, or exceeds the rank")
+    if batch == 1 and data.shape[0] != indices.shape[0]:
+        # ORT lets one batch of data serve all.
+        data = b.broadcast_one_way(data, replaced(data.shape, 0, indices.shape[0]))
     for axis in range(batch):
         b.require_equal(data.shape[axis], indices.shape[axis], "batch sizes", argument=True)
     # ORT does not look at the indices of an empty result.

@@ -28,7 +28,7 @@ def _outputs(b: Builder, op: Operation, size: Size, slide: Slide, after: Size) -
         # No window may start in the padding at the end.
         starts = sym.ceildiv(size + slide.pad, slide.stride)
         outputs = sym.minimum(sym.ceildiv(room + slide.stride, slide.stride), starts)
-    elif is_exact or (sym.lowest(room) >= -1 and slide.pad != 0):
+    elif is_exact or (sym.lowest(room - size) >= -1 and slide.pad != 0):
         # Convolution's formula, so that sizes compare equal. Here only an empty axis differs.
         outputs = sym.floordiv(room + slide.stride, slide.stride)
     else:
@@ -72,6 +72,9 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
     if kind == Combination.MAXIMUM:
         return result
 
+    if op.attribute("count_include_pad", 0) and op.opset < 19 and not op.attribute("ceil_mode", 0):
+        # ORT's older kernel counts every tap, even of a window larger than the padded input.
+        return result.map("div", windows.taps)
     divisor = from_size(1, x.dtype)
     for axis, slide, (_, after) in zip(range(2, x.rank), slides, pairs, strict=True):
         low, high = (-slide.pad, after) if op.attribute("count_include_pad", 0) else (0, 0)
