@@ -160,15 +160,18 @@ def unique(site: Site) -> list[Value | None]:
     return site.outputs((site[0].dtype, [None]), counted, (DType.INT64, site[0].shape), counted)
 
 
-@takes("NonMaxSuppression", FLOAT32, limits="a constant number of boxes to keep")
+@takes("NonMaxSuppression", FLOAT32, limits="a constant count and overlap threshold")
 def non_max_suppression(site: Site) -> Value:
     boxes, scores = site[0], site[1]
     refuse_if(scores.rank != 3, "the scores' rank is not 3")
     site.require_shape(0, [scores.shape[0], scores.shape[2], 4], "tensor of boxes")
     most = site.array(2, "number of boxes to keep").item()
     site[2] = site.literal([min(max(most, 0), 2**31 - 1)])
-    for position in (3, 4):
-        if (threshold := site.optional(position)) is not None:
-            site[position] = site.emit("Reshape", threshold, site.literal([1]))
+    overlap = np.float32(site.array(3, "overlap threshold").item() if site.optional(3) else 0)
+    refuse_if(not 0 <= overlap <= 1, "the overlap threshold is not between 0 and 1")
+    # onnx-mlir drops a box that overlaps by just the threshold, which ORT keeps.
+    site[3] = site.literal([np.nextafter(overlap, np.float32(2))], DType.FLOAT32)
+    if (least_score := site.optional(4)) is not None:
+        site[4] = site.emit("Reshape", least_score, site.literal([1]))
     site.guard.limit(site.guard.less(0, boxes.shape[1]), "suppress among no boxes")
     return site.output([None, 3], DType.INT64)
