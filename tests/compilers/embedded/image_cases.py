@@ -22,9 +22,11 @@ class Cases:
         return f"v{len(self.nodes)}_{len(self.inputs)}_{len(self.constants)}"
 
     def input(self, *shape, dynamic=False):
-        """A dynamic one has a fixed number of channels only."""
+        """A dynamic one has a fixed number of channels only, or with "all" not even that."""
         name = self._name()
-        declared = [None if dynamic and axis != 1 else size for axis, size in enumerate(shape)]
+        declared = [None if dynamic else size for size in shape]
+        if dynamic != "all":
+            declared[1:2] = shape[1:2]
         self.inputs.append(tensor(name, declared))
         self.examples[name] = random(*shape, seed=len(self.inputs))
         return name
@@ -56,9 +58,12 @@ class Cases:
         self.outputs[name] = f"case {len(self.outputs)}: {op_type} {shapes} {attributes}"
         return name
 
+    def model(self):
+        return model(self.nodes, self.inputs, list(self.outputs), self.constants, self.opset)
+
     def sessions(self, threads=2, **choices):
         """Compiled code with these kernel choices, and stock ONNX Runtime."""
-        whole = model(self.nodes, self.inputs, list(self.outputs), self.constants, self.opset)
+        whole = self.model()
         with trial(tuple(choices.items())) if choices else contextlib.nullcontext():
             compiled = compiled_session(whole, threads=threads, optimize=False)
         return compiled, ort_session(whole, optimize=False)

@@ -7,15 +7,10 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
-from tests.support import int64, model, node, provider_session, random
+from tests.support import int64, model, node, ort_session, provider_session, random
 
 #: The share of the largest value that the documentation promises for a layer.
 WINOGRAD_TOLERANCE = 1e-4
-
-
-@pytest.fixture(autouse=True)
-def _guard_pages(monkeypatch):
-    monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")
 
 
 def conv(cases, x, *shape, bias=True, op="Conv", checked=True, **attributes):
@@ -43,7 +38,17 @@ def test_each_kernel_with_random_attributes(geometry, guard, monkeypatch):
     cases, rng = Cases(), np.random.default_rng(GEOMETRIES.index(geometry))
     # Groups, and each one's channels and columns.
     kinds = [(1, 1, 20), (1, 3, 24), (1, 17, 33), (1, 150, 21), (1, 40, 1), (1, 37, 2)]
-    kinds += [(3, 5, 7), (2, 16, 32), (4, 1, 2), (3, 1, 1), (37, 1, 1), (32, 1, 1), (35, 4, 4)]
+    kinds += [
+        (3, 5, 7),
+        (2, 16, 32),
+        (4, 1, 2),
+        (3, 1, 1),
+        (37, 1, 1),
+        (32, 1, 1),
+        (35, 4, 4),
+        (1, 1, 1),
+        (6, 1, 1),
+    ]
     for (groups, channels, columns), rank in itertools.product(kinds, (1, 2, 2)):
         kernel, strides, dilations = (rng.integers(1, n, rank) for n in (6, 4, 3))
         sizes = (kernel - 1) * dilations + rng.integers(1, 30, rank)
@@ -155,8 +160,8 @@ def test_what_follows_a_convolution(geometry):
     cases.check(geometry=geometry)
 
 
-@pytest.mark.parametrize("geometry", GEOMETRIES[:2])
-def test_transposed(geometry):
+@pytest.mark.parametrize(("geometry", "winograd"), [("16x32", "off"), ("8x16", "6")])
+def test_transposed(geometry, winograd):
     cases, rng = Cases(), np.random.default_rng(GEOMETRIES.index(geometry))
     # Taps, stride, dilation and groups.
     kinds = [(2, 2, 1, 1), (4, 2, 1, 1), (8, 4, 1, 1), (3, 1, 1, 1), (3, 2, 1, 1), (1, 2, 1, 1)]
@@ -182,7 +187,17 @@ def test_transposed(geometry):
         {"output_shape": [10, 11]},
     ):
         conv(cases, x, 4, 3, 3, 3, op="ConvTranspose", strides=[2, 2], **more)
-    cases.check(geometry=geometry)
+    cases.check(geometry=geometry, winograd=winograd)
+
+
+def test_a_small_network_on_every_machine(machine):
+    cases = Cases()
+    x = conv(cases, cases.input(1, 3, 41, 50), 32, 3, 3, 3, strides=[2, 2], checked=False)
+    x = conv(cases, cases.apply("Relu", x), 32, 32, 3, 3, pads=[1] * 4, checked=False)
+    x = conv(cases, x, 32, 1, 3, 3, group=32, checked=False)
+    conv(cases, cases.apply("MaxPool", x, kernel_shape=[2, 2]), 10, 32, 1, 1)
+    whole = cases.model()
+    cases.compare((machine(whole), ort_session(whole)), tolerance=WINOGRAD_TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +212,7 @@ def test_transposed(geometry):
 )
 def test_bad_shapes_fail_as_in_ort(op, shape, error):
     cases = Cases()
-    x = cases.input(1, 2, 9)
-    cases.inputs[0].type.tensor_type.shape.dim[1].dim_param = "channels"
-    cases.inputs[0].type.tensor_type.shape.dim[2].dim_param = "length"
+    x = cases.input(1, 2, 9, dynamic="all")
     conv(cases, x, 2, 2, 4, op=op, pads=[1, 1] if op == "Conv" else [2, 2])
     for session in cases.check():
         with pytest.raises(error):

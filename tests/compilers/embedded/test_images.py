@@ -10,11 +10,6 @@ from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
 from tests.support import int64, random, tensor
 
 
-@pytest.fixture(autouse=True)
-def _guard_pages(monkeypatch):
-    monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")
-
-
 def floats(*values):
     return np.array(values, np.float32)
 
@@ -55,6 +50,21 @@ def test_pools_of_small_empty_and_large_images():
     for session in sessions:
         with pytest.raises(Fail):
             session.run(None, {name: random(1, 0, 3, 20)})
+
+
+def test_max_pools_pass_over_nan():
+    """ORT's kernels disagree with each other here; this is what its 1-D one does."""
+    cases = Cases()
+    for channels in (1, 20):
+        x = cases.input(1, channels, 7)
+        cases.examples[x][:] = np.nan, 1, 2, np.nan, np.nan, -np.inf, -np.inf
+        cases.add("MaxPool", x, kernel_shape=[2])
+        cases.add("GlobalMaxPool", x)
+    lowest = np.finfo(np.float32).min
+    outputs = cases.sessions()[0].run(None, cases.examples)
+    for pooled, whole in (outputs[:2], outputs[2:]):
+        assert (pooled == floats(1, 2, 2, lowest, lowest, lowest)).all()
+        assert (whole == 2).all()
 
 
 def test_pad_in_each_mode():
@@ -113,6 +123,7 @@ def test_resize(layout):
     ):
         for more in ({"nearest_mode": next(roundings)}, {"mode": "linear"}):
             cases.add("Resize", x, "", *target, coordinate_transformation_mode=coordinates, **more)
+    cases.add("Resize", x, "", cases.constant(floats(1, 1, 1.1, 1.09)), mode="linear")
     line = getattr(cases, layout)(2, 8, 7)
     cases.add("Resize", line, "", cases.constant(floats(3)), axes=[2], mode="linear")
     cases.check()
@@ -129,7 +140,7 @@ def test_resize_of_old_opsets(op, opset):
 
 def test_depth_and_space():
     cases = Cases()
-    for x in (cases.input(2, 36, 6, 12, dynamic=True), cases.channels_last(2, 36, 6, 12)):
+    for x in (cases.input(2, 36, 6, 12, dynamic="all"), cases.channels_last(2, 36, 6, 12)):
         for side in (2, 3):
             cases.add("SpaceToDepth", x, blocksize=side)
             cases.add("DepthToSpace", x, blocksize=side)
@@ -139,7 +150,7 @@ def test_depth_and_space():
 
 def test_norms():
     cases = Cases(21)
-    sources = cases.input(2, 12, 5, 7, dynamic=True), cases.input(2, 12, 301)
+    sources = cases.input(2, 12, 5, 7, dynamic="all"), cases.input(2, 12, 301)
     for x in (*sources, cases.channels_last(2, 12, 19, 23, dynamic=True)):
         scale, bias, mean = (cases.weights(12) for _ in range(3))
         variance = cases.constant(np.abs(random(12)))

@@ -10,7 +10,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute, constant
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Slide, Windows
-from omep.compilers.embedded.ops import sliding
+from omep.compilers.embedded.ops import planes, sliding
 from omep.compilers.embedded.ops.convolving import Filters, convolve, shapes_of, windows_over
 from omep.compilers.embedded.ops.narrow import Quantised, quantised_product
 from omep.compilers.embedded.ops.patches import can_multiply_patches, patches_and_filters
@@ -72,7 +72,12 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
     windows = windows_over(b, op[0], channels * groups, slides)
     shape = (groups, count // groups, channels, windows.y.taps, windows.x.taps)
     filters = Filters(b.reshape(op[1], shape), _bias(op, count))
-    result = convolve(b, windows, filters)
+    if count == groups and channels == 1 and planes.suits(windows):
+        result = planes.combine(b, windows, "add", filters.weights.arranged([0, 3, 4]))
+        if filters.bias is not None:
+            result = result.map("add", filters.bias.broadcast_to(result.shape).expr)
+    else:
+        result = convolve(b, windows, filters)
     sliding.charge(b, -_cycles_on_ort(b, windows, filters, rank))
     return sliding.from_images(result, rank)
 

@@ -8,7 +8,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, position
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
-from omep.compilers.embedded.ops import sliding
+from omep.compilers.embedded.ops import planes, sliding
 from omep.compilers.embedded.ops.reductions import mean
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
@@ -65,7 +65,11 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
     ]
     windows = Windows(sliding.as_images(x), *sliding.both_slides(slides))
     kind = Combination.MAXIMUM if op.type == "MaxPool" else Combination.SUM
-    result = sliding.from_images(sliding.channelwise(b, windows, kind, x.shape[1]), rank)
+    if planes.suits(windows):
+        images = planes.combine(b, windows, "max" if op.type == "MaxPool" else "add")
+    else:
+        images = sliding.channelwise(b, windows, kind, x.shape[1])
+    result = sliding.from_images(images, rank)
     # ORT has vector code only for two axes.
     lanes = b.target.lanes if rank == 2 else 1.5
     sliding.charge(b, -sym.hint(result.count) * (windows.taps * 0.8 + 4) / lanes)
@@ -92,7 +96,4 @@ def lower_global_pool(b: Builder, op: Operation) -> Tensor:
     _require_pixels(b, x)
     if op.type == "GlobalAveragePool":
         return mean(b, x, axes)
-    # As in ORT, NaN is passed over.
-    lowest = -3.4028234663852886e38
-    numbers = compute("where", compute("less", lowest, x.expr), x.expr, lowest)
-    return b.reduce("max", Tensor(x.shape, numbers), axes)
+    return b.reduce("max", sliding.without_nan(x), axes)

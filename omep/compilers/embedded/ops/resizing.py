@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
-from omep.compilers.embedded.ir.expr import Const, Expr
+from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position, replaced
 from omep.compilers.embedded.ops import sliding
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
@@ -54,14 +54,18 @@ def _stretches(b: Builder, op: Operation) -> dict[int, _Stretch]:
     wanted = b.sizes(sizes) if sizes else []
     if sorted((len(factors), len(wanted))) != [0, len(axes)]:
         raise UnsupportedError("there is not one scale, or else one size, for each axis")
+    if op.type == "Upsample" and min(factors, default=1) < 1:
+        raise UnsupportedError("a scale is below 1")
     if factors:
         found = [_by_scale(b, x.shape[a], f) for a, f in zip(axes, factors, strict=True)]
     else:
         found = [_by_size(b, x.shape[a], n) for a, n in zip(axes, wanted, strict=True)]
     outputs = {axis: stretch.outputs for axis, stretch in zip(axes, found, strict=True)}
     shape = b.require_shape([outputs.get(axis, size) for axis, size in enumerate(x.shape)])
+    # ORT copies the input if no size changes, whatever the scales are.
+    changes = from_size(sym.either(*map(sym.unequal, shape, x.shape)), DType.BOOL)
     return {
-        axis: _Stretch(stretch.size, shape[axis], stretch.scale)
+        axis: _Stretch(stretch.size, shape[axis], compute("where", changes, stretch.scale, 1))
         for axis, stretch in zip(axes, found, strict=True)
         if stretch.scale is not constant(_FLOAT, 1)
     }
@@ -126,10 +130,6 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
     stretches = _stretches(b, op)
     if not stretches:
         return op[0]
-    if op.type == "Upsample" and any(
-        isinstance(s.scale, Const) and s.scale.value < 1 for s in stretches.values()
-    ):
-        raise UnsupportedError("a scale is below 1")
     x = b.in_memory(op[0])
     # Sizes that were computed at run time almost always leave the batch and the channels alone.
     if mode == "linear" and x.rank == 4:
@@ -184,14 +184,13 @@ def lower_depth_to_space(b: Builder, op: Operation) -> Tensor:
     x, side = op[0], _blocks(op)
     batch, depth, height, width = x.shape
     channels = _divided(b, depth, side * side)
-    if op.attribute("mode", "DCR") == "DCR":
-        spread = x.regrouped((batch, side, side, channels, height, width)).arranged(
-            [0, 3, 4, 1, 5, 2]
-        )
-    else:
-        spread = x.regrouped((batch, channels, side, side, height, width)).arranged(
-            [0, 1, 4, 2, 5, 3]
-        )
+    # How many of the input's channels lie between two of the result's, and two pixels of a block.
+    channel, pixel = (1, channels) if op.attribute("mode", "DCR") == "DCR" else (side * side, 1)
+
+    def strides(old: tuple[Size, ...]) -> tuple[Size, ...]:
+        return old[0], old[1] * channel, old[2], old[1] * pixel * side, old[3], old[1] * pixel
+
+    spread = x.restrided((batch, channels, height, side, width, side), strides)
     result = empty(x.dtype, (batch, channels, height * side, width * side), x.memory_order())
     b.store(result.regrouped(spread.shape), spread)
     return result

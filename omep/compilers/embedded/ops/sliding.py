@@ -19,6 +19,7 @@ from omep.graph.symbolic import Size
 #: Keeps the kernels' index arithmetic far from overflow.
 _LARGEST_ATTRIBUTE = 2**20
 _CYCLES_PER_MICROSECOND = 3000
+_LOWEST = -3.4028234663852886e38
 
 
 def spatial_rank(op: Operation) -> int:
@@ -143,6 +144,11 @@ def padded(
         inside = inside.sliced(axis, before, size)
     b.store(inside, x)
     return result
+
+
+def without_nan(x: Tensor) -> Tensor:
+    """For a pool's maximum, which as in ORT starts from the lowest finite value and skips NaN."""
+    return Tensor(x.shape, compute("where", compute("less", _LOWEST, x.expr), x.expr, _LOWEST))
 
 
 def along(vector: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:
