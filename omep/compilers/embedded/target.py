@@ -10,7 +10,7 @@ from omep.native.cpu import Cpu
 #: What ``omep tune`` may vary. The first value of each is the default.
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "gemm_block_kib": ("auto", "96", "256", "512"),
-    "gemm_block_depth": ("auto", "256", "768"),
+    "gemm_block_depth": ("auto", "256", "512", "1024"),
     "winograd": ("auto", "off"),
 }
 
@@ -66,12 +66,12 @@ class Target:
     @property
     def flags(self) -> tuple[str, ...]:
         # CPUs with 512-bit vectors have at least 1 MiB of L2 cache.
-        block_kib = self._number("gemm_block_kib", 384 if self.lanes == 16 else 192)
+        block_kib = self._number("gemm_block_kib", 384 if self.lanes == 16 else 144)
         sizes = {
             "LANES": self.lanes,
             "TILE_ROWS": self.tile_rows,
             "TILE_VECTORS": self.tile_vectors,
             "BLOCK_BYTES": block_kib * 1024,
-            "BLOCK_DEPTH": self._number("gemm_block_depth", 512),
+            "BLOCK_DEPTH": self._number("gemm_block_depth", 512 if self.tile_rows == 8 else 768),
         }
         return *self.cpu.flags, *(f"-DOMEP_{name}={size}" for name, size in sizes.items())

@@ -170,3 +170,12 @@ def test_rotary_embeddings():
     )
     outside = fed(*(int64(0, 1, last).reshape(1, 3) for last in (2, 12, -1)))
     check_errors(op("RotaryEmbedding", fed((1, 2, 3, 8)), cos, sin, outside))
+
+
+def test_long_sequences_gather_heads_that_lie_side_by_side(machine):
+    """From 384 queries on, the kernel copies each head's keys and values together."""
+    q, k, v = (fed((2, 383, 3, size), (1, 401, 3, size)) for size in (10, 10, 7))
+    q, v = (op("Transpose", x, perm=[0, 2, 1, 3]) for x in (q, v))
+    result = attend(op("MatMul", q, op("Transpose", k, perm=[0, 2, 3, 1])), v)
+    assert calls([result], "attention") == 1
+    check([result], machine=machine)

@@ -6,26 +6,30 @@
 #include "transpose.h"
 
 /* A block of scores stays in the L1 cache. */
-#define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 4 * PANEL)
-#define BLOCK_KEYS 72
+#define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 3 * PANEL)
+#define BLOCK_KEYS (PANEL >= 32 ? 72 : 96)
 /* Fewer queries would leave most lanes idle, so each is worked on alone, with keys in the lanes. */
 #define FEW_QUERIES (LANES / 4)
+#define QUERIES_WORTH_GATHERING 384
 #define KEYS_FOR_ONE_QUERY 512
 #define LOWEST_FLOAT (-__FLT_MAX__)
 
 typedef struct {
   const omep_attention_args *args;
   int64_t block_queries, query_blocks;
+  /* Null, or for each head its keys and then its values, with no gaps. */
+  float *gathered;
 } attention_plan;
 
 /* A block of queries of one head. */
 typedef struct {
   int64_t softmax_position, query, queries;
   const float *q, *k, *v;
+  int64_t k_row, v_row;
   float *out;
 } attention_block;
 
-static attention_block block_at(const attention_plan *plan, int64_t unit) {
+static attention_block block_in_place(const attention_plan *plan, int64_t unit) {
   const omep_attention_args *t = plan->args;
   const int64_t batch = unit / plan->query_blocks;
   const int64_t query = unit % plan->query_blocks * plan->block_queries;
@@ -36,8 +40,36 @@ static attention_block block_at(const attention_plan *plan, int64_t unit) {
       .q = t->q + batch_offset(&t->q_batch, product_position) + query * t->q_row,
       .k = t->k + batch_offset(&t->k_batch, product_position),
       .v = t->v + batch_offset(&t->v_batch, batch),
+      .k_row = t->k_row, .v_row = t->v_row,
       .out = t->out + batch_offset(&t->out_batch, batch) + query * t->out_row,
   };
+}
+
+static attention_block block_at(const attention_plan *plan, int64_t unit) {
+  const omep_attention_args *t = plan->args;
+  attention_block block = block_in_place(plan, unit);
+  if (plan->gathered) {
+    block.k = plan->gathered + unit / plan->query_blocks * t->keys * (t->head_size + t->value_size);
+    block.v = block.k + t->keys * t->head_size;
+    block.k_row = t->head_size, block.v_row = t->value_size;
+  }
+  return block;
+}
+
+static void copy_rows(float *to, const float *from, int64_t from_row, int64_t rows, int64_t size) {
+  for (int64_t row = 0; row < rows; row++, to += size, from += from_row) {
+    FOR_VECTORS(i, 0, size, store_f32(to + i, n, load_f32(from + i, n));)
+  }
+}
+
+/* Rows that lie between other heads' rows compete for a few sets of the cache. */
+static void gather_head(const void *context, int64_t batch) {
+  const attention_plan *plan = context;
+  const omep_attention_args *t = plan->args;
+  const int64_t unit = batch * plan->query_blocks;
+  const attention_block from = block_in_place(plan, unit), to = block_at(plan, unit);
+  copy_rows((float *)to.k, from.k, from.k_row, t->keys, t->head_size);
+  copy_rows((float *)to.v, from.v, from.v_row, t->keys, t->value_size);
 }
 
 /* NaN may be lost here: the exponential finds it again. */
@@ -97,7 +129,7 @@ static void attend_many(const void *context, int64_t unit) {
   const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, TILE_ROWS);
   for (int64_t key = 0; key < t->keys; key += block_keys) {
     const int64_t keys = min_size(block_keys, t->keys - key);
-    multiply_all((omep_strip){.a = block.k + key * t->k_row, .a_row = t->k_row, .a_step = 1,
+    multiply_all((omep_strip){.a = block.k + key * block.k_row, .a_row = block.k_row, .a_step = 1,
                               .b = q, .b_step = width, .b_panel = PANEL,
                               .c = scores, .c_row = width, .depth = t->head_size},
                  keys, width);
@@ -110,7 +142,7 @@ static void attend_many(const void *context, int64_t unit) {
         store_f32(sums, LANES, load_f32(sums, LANES) * shrink);
       }
     }
-    multiply_all((omep_strip){.a = block.v + key * t->v_row, .a_row = 1, .a_step = t->v_row,
+    multiply_all((omep_strip){.a = block.v + key * block.v_row, .a_row = 1, .a_step = block.v_row,
                               .b = scores, .b_step = width, .b_panel = PANEL,
                               .c = weighted, .c_row = width, .depth = keys, .accumulate = key > 0},
                  t->value_size, width);
@@ -188,6 +220,12 @@ int omep_attention(omep_runtime *rt, const omep_attention_args *t) {
   plan.query_blocks = ceil_div(t->queries, plan.block_queries);
   const int64_t vectors = ceil_div(min_size(plan.block_queries, t->queries), LANES);
   const int64_t cycles = vectors * (t->keys + 8) * (t->head_size + t->value_size + 16) / 2;
+  if (t->queries >= QUERIES_WORTH_GATHERING && t->v_row > t->value_size) {
+    const int64_t sizes[] = {t->batches, t->keys, t->head_size + t->value_size};
+    if (!(plan.gathered = omep_scratch(rt, sizeof(float), 3, sizes))) return OMEP_NO_MEMORY;
+    omep_parallel(rt, gather_head, &plan, t->batches, sizes[1] * sizes[2] / 4);
+  }
   omep_parallel(rt, is_few ? attend_one : attend_many, &plan, t->batches * plan.query_blocks, cycles);
+  if (plan.gathered) rt->release(rt, plan.gathered);
   return OMEP_OK;
 }

@@ -64,25 +64,24 @@ INLINE vf32 log_f32(vf32 x) {
   return ((x > 0.f) & (x < INFINITY)) ? result : special;
 }
 
-/* The quotients below reach 1 at their bounds, so that Gelu of a large negative value is 0. */
+/* Past its bound each quotient below grows with x, so that the result is exactly 1 or -1, and Gelu
+ * of a large negative value is 0. */
 
 INLINE vf32 erf_f32(vf32 x) {
-  x = clamp_f32(x, -4.2f, 4.2f);
-  const vf32 square = x * x;
-  const vf32 top = POLYNOMIAL(square, 2.066468699e-6f, 2.850630294e-4f, 3.738378893e-3f,
-                              5.266818417e-2f, 1.896675769e-1f, 1.128379148f);
-  const vf32 bottom = POLYNOMIAL(square, 3.827001697e-5f, 1.157384302e-3f, 1.491434266e-2f,
-                                 1.138192709e-1f, 5.014212951e-1f, 1.f);
+  const vf32 square = min_f32(x * x, 3.9f * 3.9f);
+  const vf32 top = POLYNOMIAL(square, 0.0539970677f, 7.44873015f, 97.6842758f,
+                              1376.22579f, 4956.03587f, 29484.6785f);
+  const vf32 bottom = POLYNOMIAL(square, 1.f, 30.2425866f, 389.71351f,
+                                 2974.1108f, 13102.1968f, 26130.1165f);
   return clamp_f32(x * top / bottom, -1.f, 1.f);
 }
 
 INLINE vf32 tanh_f32(vf32 x) {
-  x = clamp_f32(x, -10.f, 10.f);
-  const vf32 square = x * x;
-  const vf32 top = POLYNOMIAL(square, 1.335468546e-8f, 2.060910172e-5f, 3.495589392e-3f,
-                              1.338102673e-1f, 1.f);
-  const vf32 bottom = POLYNOMIAL(square, 7.776568739e-7f, 3.285636827e-4f, 2.587698709e-2f,
-                                 4.671434232e-1f, 1.f);
+  const vf32 square = min_f32(x * x, 9.f * 9.f);
+  const vf32 top = POLYNOMIAL(square, 0.0171729794f, 26.5015361f, 4495.02796f,
+                              172068.52f, 1285914.18f);
+  const vf32 bottom = POLYNOMIAL(square, 1.f, 422.504698f, 33275.5846f,
+                                 600706.351f, 1285914.18f);
   return clamp_f32(x * top / bottom, -1.f, 1.f);
 }
 

@@ -41,7 +41,9 @@ omep_strip_function omep_strip_strided;
 
 /* The height of the next strip, such that none is left with too few rows to hide latency. */
 INLINE int64_t strip_rows(int64_t left) {
-  return left >= TILE_ROWS * TILE_ROWS ? TILE_ROWS : ceil_div(left, ceil_div(left, TILE_ROWS));
+  const int64_t strips = ceil_div(left, TILE_ROWS);
+  if (left >= TILE_ROWS * TILE_ROWS || left > strips * (TILE_ROWS - 1)) return TILE_ROWS;
+  return ceil_div(left, strips);
 }
 
 #endif
