@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.compilers.embedded.expressions import follows_recent_ort
 from tools.random_graphs.case import model_of
 from tools.random_graphs.generate import generate, shrink
 from tools.random_graphs.judge import Setup, WrongError, expectations, judge
 
 
+@follows_recent_ort
 def test_a_slice_of_the_random_graphs():
     command = [sys.executable, "-m", "tools.random_graphs", "--count", "100"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from omep.compilers.embedded.pipeline import generate, survey
@@ -13,6 +14,11 @@ from omep.native.cpu import named_cpu
 from tests.support import compiled_session, model, node, ort_session, random, tensor
 
 NAN, INF = np.nan, np.inf
+
+follows_recent_ort = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
+    reason="at these edges omep follows ONNX Runtime 1.32, and older releases differ or crash",
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from tests.compilers.embedded.expressions import (
     check_errors,
     dynamic,
     fed,
+    follows_recent_ort,
     number,
     op,
     refusals,
@@ -110,6 +111,7 @@ def test_near_misses_are_not_fused():
 
 
 @pytest.mark.parametrize("opset", [23, 24])
+@follows_recent_ort
 def test_the_operator_is_fused(opset):
     lengths = [(2, 9, 9), (1, 1, 5), (3, 4, 2)]
     q, k, v = (
@@ -134,6 +136,7 @@ def test_the_operator_is_fused(opset):
     check([*results, *cached], opset=opset)
 
 
+@follows_recent_ort
 def test_the_operator_shows_its_scores():
     q, mask = fed((1, 2, 5, 4)), fed((5, 5))
     results = []
@@ -143,6 +146,7 @@ def test_the_operator_shows_its_scores():
     check(results)
 
 
+@follows_recent_ort
 def test_the_operator_rejects_what_ort_rejects():
     q, k = fed((1, 2, 3, 4), (2, 2, 3, 4), (1, 2, 0, 4), (1, 2, 3, 4)), fed((1, 2, 5, 4))
     check_errors(op("Attention", q, k, k, dynamic((3, 5), (3, 5), (0, 5), (3, 4))))

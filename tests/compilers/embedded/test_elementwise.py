@@ -8,6 +8,7 @@ from tests.compilers.embedded.expressions import (
     check_errors,
     dynamic,
     fed,
+    follows_recent_ort,
     number,
     op,
     refusals,
@@ -29,6 +30,7 @@ def extremes(dtype):
     return np.array([limits.min, limits.max, limits.max - 1, 0, 1, 2, 7, limits.min // 9], dtype)
 
 
+@follows_recent_ort
 def test_functions_of_one_float():
     names = "Abs Neg Sign Floor Ceil Round Sqrt Reciprocal Exp Log Tanh Erf Sin Cos Tan Asin Acos"
     names += " Atan Sinh Cosh Asinh Acosh Atanh IsNaN IsInf Identity"
@@ -36,6 +38,7 @@ def test_functions_of_one_float():
     check([*(op(name, x) for name in names.split()), op("IsInf", x, detect_negative=0)])
 
 
+@follows_recent_ort
 def test_activations():
     names = "Relu LeakyRelu Sigmoid HardSigmoid HardSwish Gelu Softplus Softsign Mish Elu Selu"
     names += " Celu Swish ThresholdedRelu Shrink"
@@ -56,6 +59,7 @@ def test_arithmetic_on_floats(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64])
+@follows_recent_ort
 def test_arithmetic_on_integers_wraps(dtype):
     x, y = all_pairs(extremes(dtype))
     names = ("Add", "Sub", "Mul", "Max", "Min", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
@@ -105,11 +109,13 @@ def test_arithmetic_on_sizes_is_that_of_integers():
     check([*results, op("Less", huge, int64(0))])
 
 
+@follows_recent_ort
 def test_sizes_that_cannot_broadcast():
     check_errors(op("Add", dynamic((2, 3), (2, 3), (0, 3)), dynamic((2, 3), (2, 4), (2, 3))))
 
 
 @pytest.mark.parametrize("name", ["Div", "Mod"])
+@follows_recent_ort
 def test_integer_division_by_zero(name):
     check_errors(op(name, fed(int64(4, 5)), fed(int64(2, 3), int64(2, 0))))
 

@@ -2,12 +2,20 @@
 
 import functools
 
-from tests.compilers.embedded.expressions import check, check_errors, dynamic, fed, op
+from tests.compilers.embedded.expressions import (
+    check,
+    check_errors,
+    dynamic,
+    fed,
+    follows_recent_ort,
+    op,
+)
 from tests.support import random
 
 contrib = functools.partial(op, domain="com.microsoft")
 
 
+@follows_recent_ort
 def test_activations():
     x, bias = fed((2, 3, 20), (1, 1, 20)), random(20)
     results = [contrib(name, x) for name in ("Gelu", "FastGelu", "QuickGelu")]

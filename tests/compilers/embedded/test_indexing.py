@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.compilers.embedded.expressions import check, check_errors, dynamic, fed, number, op
+from tests.compilers.embedded.expressions import (
+    check,
+    check_errors,
+    dynamic,
+    fed,
+    follows_recent_ort,
+    number,
+    op,
+)
 from tests.support import int64, random
 
 OUTSIDE = (4, -5, 2**63 - 1, -(2**63), 2**32)
@@ -60,6 +68,7 @@ def test_an_index_out_of_range(name):
     check_errors(op(name, fed((4, 1)), indices, *updates))
 
 
+@follows_recent_ort
 def test_an_index_out_of_range_by_elements():
     check_errors(op("GatherElements", fed((4,)), fed(*(int64(0, i) for i in (3, *OUTSIDE)))))
 

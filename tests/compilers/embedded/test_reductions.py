@@ -11,6 +11,7 @@ from tests.compilers.embedded.expressions import (
     check_errors,
     dynamic,
     fed,
+    follows_recent_ort,
     number,
     on_this_cpu,
     op,
@@ -23,6 +24,7 @@ WITH_NAN = number(
 )
 
 
+@follows_recent_ort
 def test_each_reduction_over_each_kind_of_axes():
     x = dynamic((2, 3, 9), (1, 4, 1), (3, 0, 2))
     axes = [int64(-1), int64(0), int64(2, 0), int64(1, 2), None]
@@ -41,6 +43,7 @@ def test_axes_as_attributes():
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@follows_recent_ort
 def test_totals_of_integers_saturate(dtype):
     large = np.iinfo(dtype).max // 2 + 1
     x = fed(np.array([[3, -4, -6], [large] * 3, [-large] * 3], dtype))
@@ -72,6 +75,7 @@ def test_positions_of_extremes_with_ties_and_nan():
     check([*results, op("ArgMax", fed(int64(2, 9, 9, -1)))])
 
 
+@follows_recent_ort
 def test_running_totals():
     x, axis = dynamic((2, 5, 11), (3, 1, 2), (2, 0, 3)), fed(*map(np.array, (1, -1, 0)))
     results = [

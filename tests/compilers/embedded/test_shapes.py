@@ -12,6 +12,7 @@ from tests.compilers.embedded.expressions import (
     check_errors,
     dynamic,
     fed,
+    follows_recent_ort,
     number,
     on_this_cpu,
     op,
@@ -48,6 +49,7 @@ def test_reshapes():
     check([*results, *op("Dropout", x, outputs=2)])
 
 
+@follows_recent_ort
 def test_an_open_size_beside_an_empty_one():
     x = fed((2, 5, 12), (0, 5, 12), (2, 0, 12))
     computed = joined(size_of(x, 0), size_of(x, 1), -1, 4)
@@ -71,6 +73,7 @@ def test_a_computed_zero_that_would_copy_another_size_is_an_error():
         on_this_cpu(whole.proto).run(None, empty)
 
 
+@follows_recent_ort
 def test_shapes_that_do_not_fit():
     shapes = [(3, 2), (4, 2), (-1, 4), (-1, -1), (-2, 3), (-6, -1)]
     check_errors(op("Reshape", fed((2, 3)), fed(*(int64(*shape) for shape in shapes))))
@@ -103,6 +106,7 @@ def test_slices_with_any_bounds():
     check([op("Slice", x, starts=[1, -1], ends=[99, 99])], opset=9)
 
 
+@follows_recent_ort
 def test_splits_and_joins():
     x, other = dynamic((4, 6), (2, 1), (0, 0)), dynamic((4, 2), (2, 0), (0, 3))
     check(
