@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -46,24 +46,21 @@ def run_tool(
     label = label or Path(argv[0]).name
     deadline = time.monotonic() + timeout
     raise_if_cancelled()
-    # Made in two steps, for Ctrl-C may strike inside the constructor once the tool has started.
-    process: subprocess.Popen[bytes] = subprocess.Popen.__new__(subprocess.Popen)
-    try:
-        try:
-            subprocess.Popen.__init__(
-                process,
-                argv,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                process_group=0 if has_children else None,
-            )
-        except OSError as error:
-            raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
+    with contextlib.ExitStack() as running:
+        with _ctrl_c_held_back():
+            try:
+                process = subprocess.Popen(
+                    argv,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    process_group=0 if has_children else None,
+                )
+            except OSError as error:
+                raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
+            running.callback(_stop, process, has_children)
         output = _output(process, deadline)
-    finally:
-        _stop(process, has_children)
     if output is None:
         raise CompileTimeoutError(f"{label} did not finish in {max(timeout, 0):.3g} s")
     if process.returncode != 0:
@@ -71,9 +68,24 @@ def run_tool(
     return output
 
 
-def _stop(process: subprocess.Popen[bytes], has_children: bool) -> None:
-    if getattr(process, "pid", None) is None:
+@contextlib.contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """Raised while the tool starts, it would lose the only handle that can stop the tool."""
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield
         return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if pressed:
+            previous(*pressed[0])
+
+
+def _stop(process: subprocess.Popen[bytes], has_children: bool) -> None:
     with process:
         if has_children:
             with contextlib.suppress(ProcessLookupError):
