@@ -7,7 +7,15 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
-from tests.support import int64, model, node, ort_session, provider_session, random
+from tests.support import (
+    compiled_session,
+    int64,
+    model,
+    node,
+    ort_session,
+    provider_session,
+    random,
+)
 
 #: The share of the largest value that the documentation promises for a layer.
 WINOGRAD_TOLERANCE = 1e-4
@@ -217,6 +225,22 @@ def test_bad_shapes_fail_as_in_ort(op, shape, error):
     for session in cases.check():
         with pytest.raises(error):
             session.run(None, {x: random(*shape)})
+
+
+def test_auto_placement_takes_a_strided_stack_of_dynamic_length_whole():
+    cases = Cases()
+    x = conv(cases, cases.input(1, 1, 4000, dynamic=True), 128, 1, 10, strides=[5], checked=False)
+    for _ in range(6):
+        x = conv(cases, cases.apply("Relu", x), 128, 128, 3, strides=[2], checked=False)
+    cases.add("Relu", x)
+    whole = cases.model()
+    cases.compare((compiled_session(whole, placement="auto"), ort_session(whole)))
+
+
+def test_auto_placement_leaves_a_lone_pointwise_layer_whose_transposes_cost_more():
+    cases = Cases()
+    conv(cases, cases.input(1, 16, 8000), 16, 16, 1)
+    assert not provider_session(cases.model(), placement="auto").report().regions
 
 
 def test_three_spatial_axes_stay_on_ort():

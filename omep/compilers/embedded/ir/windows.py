@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
@@ -64,6 +64,15 @@ class Windows:
     @property
     def pixels(self) -> Size:
         return sym.product(self.positions)
+
+    def for_gains(self) -> Windows:
+        """Strides shrink a typical size to nothing, so a dynamic one gets a floor."""
+        least = 64 if self.y.outputs == 1 else 8
+        y, x = (
+            s if isinstance(s.outputs, int) else replace(s, outputs=max(sym.hint(s.outputs), least))
+            for s in (self.y, self.x)
+        )
+        return Windows(self.images, y, x)
 
     def field(self) -> dict[str, Any]:
         """An ``omep_windows``."""

@@ -78,7 +78,7 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
             result = result.map("add", filters.bias.broadcast_to(result.shape).expr)
     else:
         result = convolve(b, windows, filters)
-    sliding.charge(b, -_cycles_on_ort(b, windows, filters, rank))
+    sliding.charge(b, -_cycles_on_ort(b, windows.for_gains(), filters, rank))
     return sliding.from_images(result, rank)
 
 

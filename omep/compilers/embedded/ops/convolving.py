@@ -152,11 +152,12 @@ def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
         direct["filters"] = empty(images.dtype, (groups, windows.taps, channels, padded))
         b.emit(Call("filters", {"layout": layout, "from": weights, "to": Out(direct["filters"])}))
 
+    shapes = replace(shapes, windows=windows.for_gains())
     kernel, fields, cycles = "conv", direct, groups * shapes.direct_cycles()
     if not shapes.has_constant_weights:
         sliding.charge(b, sym.hint(weights.count) * 0.5)
     if padded != columns:
-        sliding.charge(b, sym.hint(windows.pixels) * groups * 6)
+        sliding.charge(b, sym.hint(shapes.windows.pixels) * groups * 6)
     if chosen:
         kernel, fields = "winograd", _winograd_fields(b, windows, direct, *chosen)
         cycles = sym.minimum(cycles, shapes.winograd_cycles(chosen[0]))

@@ -49,5 +49,6 @@ def combine(b: Builder, windows: Windows, op: str, weights: Tensor | None = None
     rows = Tensor(shape, functools.reduce(functools.partial(compute, op), terms))
     result = (rows.reduced(op, 4) if y.taps > 1 else rows).arranged(range(4))
     per_tap = 1.5 / b.target.lanes if x.stride == 1 else 0.7
-    sliding.charge(b, sym.hint(result.count) * (windows.taps * per_tap + 0.5))
+    results = sym.hint(windows.for_gains().pixels * images.shape[3])
+    sliding.charge(b, results * (windows.taps * per_tap + 0.5))
     return b.dense(result, [0, 3, 1, 2])

@@ -72,7 +72,8 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
     result = sliding.from_images(images, rank)
     # ORT has vector code only for two axes.
     lanes = b.target.lanes if rank == 2 else 1.5
-    sliding.charge(b, -sym.hint(result.count) * (windows.taps * 0.8 + 4) / lanes)
+    results = sym.hint(windows.for_gains().pixels * x.shape[1])
+    sliding.charge(b, -results * (windows.taps * 0.8 + 4) / lanes)
     if kind == Combination.MAXIMUM:
         return result
 

@@ -117,7 +117,8 @@ def channelwise(
     if kind == Combination.DOT_PRODUCT:
         vectors *= sym.hint(columns)
     # A short row, and a short vector, cost as much as whole ones.
-    pixels = sym.product(windows.positions[:2]) * sym.ceildiv(windows.x.outputs, 8) * 8
+    *rows, width = windows.for_gains().positions
+    pixels = sym.product(rows) * sym.ceildiv(width, 8) * 8
     per_tap = 0.7 if sym.hint(channels) >= b.target.lanes else 1.5
     charge(b, sym.hint(pixels) * vectors * (windows.taps * per_tap + 3))
     return result
