@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import omep
 from tests.compilers.embedded.expressions import follows_recent_ort
 from tools.random_graphs.case import model_of
 from tools.random_graphs.generate import generate, shrink
@@ -26,12 +27,18 @@ def test_a_seed_always_gives_the_same_graph():
     assert model_of(generate(7, 18)) == model_of(generate(7, 18)) != model_of(generate(8, 18))
 
 
-def test_a_wrong_answer_is_noticed():
+def test_a_wrong_answer_is_noticed(monkeypatch):
+    run = omep.InferenceSession.run
+
+    def spoiled(*arguments):
+        first, *others = run(*arguments)
+        return [~first if first.dtype == bool else first + 1, *others]
+
+    monkeypatch.setattr(omep.InferenceSession, "run", spoiled)
     case = generate(3, 18)
-    expected = expectations(case, optimize=False)
-    expected[0][0] = expected[0][0][None]
+    setup = Setup(18, optimize=False, guard="end", geometry=None)
     with pytest.raises(WrongError, match="output 0"):
-        judge([case], [expected], Setup(18, optimize=False, guard="end", geometry=None))
+        judge([case], [expectations(case, optimize=False)], setup)
 
 
 def test_shrinking_keeps_only_what_fails():

@@ -102,7 +102,10 @@ def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
         raise UnsupportedError("the length of an index is not static, or exceeds the rank")
     if batch == 1 and data.shape[0] != indices.shape[0]:
         # ORT lets one batch of data serve all.
-        data = b.broadcast_one_way(data, replaced(data.shape, 0, indices.shape[0]))
+        have, want = data.shape[0], indices.shape[0]
+        fits = sym.either(sym.equal(have, 1), sym.equal(have, want))
+        b.require(fits, "batch sizes differ: {} and {}", have, want, argument=True)
+        data = data.broadcast_to(replaced(data.shape, 0, want))
     for axis in range(batch):
         b.require_equal(data.shape[axis], indices.shape[axis], "batch sizes", argument=True)
     # ORT does not look at the indices of an empty result.
