@@ -45,7 +45,7 @@ class CompiledGraph:
         partition = Partition(graph, refusals)
         driver = partition.driver(
             [
-                SegmentRunner(segment, model, settings, self._facts, frozen).run
+                SegmentRunner(segment, model, settings, self._facts, frozen).as_function()
                 for segment, model in zip(partition.segments, exported.models, strict=True)
             ]
         )

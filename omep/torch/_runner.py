@@ -64,6 +64,21 @@ class SegmentRunner:
         self._shared: dict[int, Session] = {}
         self._broken: str | None = None
 
+    def as_function(self) -> Callable[..., Sequence[Tensor]]:
+        """``run``, or a shorter way to the session if the tensors need no preparing."""
+        if self._adapters or self._reorders or self._weights:
+            return self.run
+        sessions, threads = self._shared, torch.get_num_threads
+
+        def run_segment(*args: Tensor) -> Sequence[Tensor]:
+            try:
+                return sessions[threads()].run(args)
+            except Exception:
+                pass  # There is no session yet, or the run failed: ``run`` deals with both.
+            return self.run(*args)
+
+        return run_segment
+
     def run(self, *args: Any) -> Sequence[Tensor]:
         if self._broken:
             return self._run_in_torch(args, self._broken)
