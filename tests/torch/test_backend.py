@@ -1,4 +1,6 @@
 import copy
+import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -20,6 +22,8 @@ from tests.torch.support import (
     gradients,
     small_network,
 )
+
+ONNX_MLIR = os.environ.get("OMEP_COMPILER_PATH") or shutil.which("onnx-mlir")
 
 
 def test_a_graph_with_no_result_still_writes_to_its_arguments():
@@ -369,6 +373,19 @@ def test_provider_options_reach_the_provider():
         compiled = compile_strictly(lambda x: (x * x).tanh(), {"exclude_ops": ["Tanh"]})
         close(compiled(x), (x * x).tanh())
     assert [entry["operator"] for entry in metrics.data["graphs"][0]["left_on_ort"]] == ["Tanh"]
+
+
+@pytest.mark.onnx_mlir
+@pytest.mark.skipif(not ONNX_MLIR, reason="onnx-mlir is neither on PATH nor in OMEP_COMPILER_PATH")
+def test_onnx_mlir_compiles_both_directions():
+    eager, x = small_network(), torch.randn(4, 20)
+    model = copy.deepcopy(eager)
+    compiled = compile_strictly(model, {"compiler_path": ONNX_MLIR, "compile_options": "-O3"})
+    with omep.torch.explain_context() as metrics:
+        compiled(x).square().sum().backward()
+    eager(x).square().sum().backward()
+    close(gradients(model), gradients(eager))
+    assert [graph["run_by"] for graph in metrics.data["graphs"]] == [["onnx-mlir"]] * 2
 
 
 def test_a_missing_onnx_mlir_is_an_error(tmp_path):
