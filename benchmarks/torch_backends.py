@@ -27,6 +27,7 @@ from omep.report import format_table
 MODELS = {
     "distilbert": ("AutoModel", "distilbert/distilbert-base-uncased", 64),
     "distilgpt2": ("AutoModelForCausalLM", "distilbert/distilgpt2", 128),
+    "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50", 224),
 }
 DEFAULT_BACKENDS = {
     "inference": ["inductor", "inductor-freeze", "ort", "omep", "omep-freeze"],
@@ -80,7 +81,10 @@ def load(name):
     transformers.logging.disable_progress_bar()
     kind, repository, length = MODELS[name]
     model = getattr(transformers, kind).from_pretrained(repository).eval()
-    ids = torch.randint(1000, 20000, (1, length), generator=torch.Generator().manual_seed(0))
+    seeded = torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        return model, {"pixel_values": torch.randn(1, 3, length, length, generator=seeded)}
+    ids = torch.randint(1000, 20000, (1, length), generator=seeded)
     return model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
@@ -216,7 +220,7 @@ def main():
     add = parser.add_argument
     add("tasks", nargs="*", metavar="TASK", help=f"default: all of {', '.join(tasks)}")
     add("--backends", nargs="+", help="create_compiled_model's, omep-freeze or inductor-freeze")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=MODELS, default=["distilbert", "distilgpt2"])
     add("--threads", type=int, default=torch.get_num_threads())
     add("--seconds", type=float, default=3, help="for each back end in each table")
     add("--time-one", nargs=2, help=argparse.SUPPRESS)
