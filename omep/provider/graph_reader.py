@@ -36,6 +36,7 @@ class Scope:
     node_id: int
     node_name: str
     graph_name: str
+    op_type: str
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class _Reader:
 
     def scope(self) -> Scope | None:
         node_id = self.number()
-        return Scope(node_id, *self.names(2)) if node_id >= 0 else None
+        return Scope(node_id, *self.names(3)) if node_id >= 0 else None
 
     def graph(self) -> tuple[Graph, tuple[NodeHandle, ...]]:
         count = self.number()

@@ -192,6 +192,8 @@ class Provider:
             return "the session does not ask for the provider"
         if self._compiles_ahead and self._is_compiled(offer):
             raise CompiledModelError("the model is compiled already")
+        if offer.scope and offer.scope.op_type == "SequenceMap":
+            return "ONNX Runtime rewrites a SequenceMap as a Loop, and cannot move compiled code"
         if self._ort_saves and offer.scope:
             return "ONNX Runtime cannot save compiled code in a body, though `omep compile` can"
         if self._compiles_ahead and any(handle.owner for handle in offer.handles):

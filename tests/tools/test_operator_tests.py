@@ -15,14 +15,13 @@ def cases():
 def test_a_slice_of_onnx_s_operator_tests(cases):
     with guard_pages("end"):
         verdicts = {
-            case.name: judge(case) for case in cases[::24] if "sequence_map" not in case.name
+            case.name: judge(case) for case in cases[::24]
         }
     assert not {name: words for name, (verdict, words) in verdicts.items() if verdict == "wrong"}
     counts = collections.Counter(verdict for verdict, _ in verdicts.values())
     assert counts["compiled"] > counts["declined"]
 
 
-@pytest.mark.xfail(reason="code is compiled into SequenceMap's body before ORT inlines it")
 def test_the_body_of_an_operator_that_ort_inlines(cases):
     case = next(case for case in cases if case.name == "test_sequence_map_add_2_sequences")
     assert judge(case)[0] != "wrong"

@@ -222,7 +222,7 @@ static void put_graph(description *d, ort_object graph) {
   put_list(d, graph, ort.Graph_GetNumOutputs, ort.Graph_GetOutputs, put_value);
 }
 
-/* The model's path; the parent node's id, its name and the body's, or -1; the graph. */
+/* The model's path; the parent node's id, its name, the body's and its type, or -1; the graph. */
 EXPORT void omep_describe_graph(description *d, ort_object graph) {
   put_name_of(d, graph, ort.Graph_GetModelPath);
   ort_object parent = NULL;
@@ -230,6 +230,7 @@ EXPORT void omep_describe_graph(description *d, ort_object graph) {
     put_node_id(d, parent);
     put_name_of(d, parent, ort.Node_GetName);
     put_name_of(d, graph, ort.Graph_GetName);
+    put_name_of(d, parent, ort.Node_GetOperatorType);
   } else {
     put_number(d, -1);
   }

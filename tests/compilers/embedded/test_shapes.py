@@ -143,6 +143,12 @@ def test_tensors_made_from_sizes():
     check_errors(op("Range", np.array(0), np.array(5), fed(np.array(1), np.array(0))))
 
 
+@follows_recent_ort
+def test_space_to_depth_in_either_order():
+    x = fed((2, 3, 4, 6), (1, 3, 2, 2))
+    check([op("SpaceToDepth", x, blocksize=2, mode=mode) for mode in ("DCR", "CRD")], opset=28)
+
+
 def test_triangles():
     x, diagonal = dynamic((2, 4, 9), (1, 5, 1), (1, 0, 3)), fed(*map(np.array, (1, -2, 0, 99, -99)))
     results = [op("Trilu", x, k, upper=upper) for k in (None, diagonal) for upper in (0, 1)]

@@ -205,6 +205,8 @@ def lower_space_to_depth(b: Builder, op: Operation) -> Tensor:
         return old[0], old[2], old[3], old[1], old[2] * side, old[3] * side
 
     spread = x.restrided((batch, side, side, channels, height, width), strides)
+    if op.attribute("mode", "DCR") != "DCR":
+        spread = spread.arranged([0, 3, 1, 2, 4, 5])
     sliding.charge(b, sym.hint(x.count) * (x.innermost_axis() != 1))
     result = empty(x.dtype, (batch, side * side * channels, height, width), x.memory_order())
     b.store(result.regrouped(spread.shape), spread)
