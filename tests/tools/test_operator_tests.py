@@ -14,9 +14,7 @@ def cases():
 
 def test_a_slice_of_onnx_s_operator_tests(cases):
     with guard_pages("end"):
-        verdicts = {
-            case.name: judge(case) for case in cases[::24]
-        }
+        verdicts = {case.name: judge(case) for case in cases[::24]}
     assert not {name: words for name, (verdict, words) in verdicts.items() if verdict == "wrong"}
     counts = collections.Counter(verdict for verdict, _ in verdicts.values())
     assert counts["compiled"] > counts["declined"]

@@ -113,7 +113,7 @@ def test_near_misses_are_not_fused():
 @pytest.mark.parametrize("opset", [23, 24])
 @follows_recent_ort
 def test_the_operator_is_fused(opset):
-    lengths = [(2, 9, 9), (1, 1, 5), (3, 4, 2)]
+    lengths = [(2, 9, 9), (1, 1, 5), (3, 4, 2), (2, 1, 3)]
     q, k, v = (
         fed(*((n[0], heads, n[axis], 8) for n in lengths))
         for heads, axis in ((4, 1), (2, 2), (2, 2))
@@ -129,7 +129,7 @@ def test_the_operator_is_fused(opset):
         op("Attention", *flat, q_num_heads=3, kv_num_heads=3, is_causal=1),
     ]
     if opset >= 24:
-        used = fed(int64(9, 4), int64(3), int64(2, 0, 1))
+        used = fed(int64(9, 4), int64(3), int64(2, 0, 1), int64(1, 3))
         results.append(op("Attention", q, k, v, None, None, None, used, is_causal=1))
     cached = op("Attention", q, k, v, None, past, past, is_causal=1, outputs=3)
     assert calls([*results, *cached], "attention", opset) == len(results) + 1

@@ -54,7 +54,9 @@ def _bias(b: Builder, op: Operation, scores: Shape, past: Size) -> Tensor | None
     bias = Tensor(matrix, constant(DType.FLOAT32, 0))
     if mask is not None:
         bias = _given_mask(b, mask, scores)
-    offset = Tensor((), from_size(past))
+    # In ORT, a single query that follows a past sees every key.
+    sees_all = sym.equal(scores[2], 1) * sym.less(0, past)
+    offset = Tensor((), from_size(sym.select(sees_all, scores[3], past)))
     hidden = []
     if lengths is not None:
         if lengths.rank != 1 or op.optional(4) is not None:
