@@ -1,6 +1,5 @@
 """Many threads, many processes, long lives and sudden ends."""
 
-import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,24 +121,33 @@ def test_a_terminated_run_raises_and_the_next_is_right():
 
 
 def growth_in_megabytes(step, count):
-    for _ in range(count // 10):
-        step()
-    gc.collect()
-    start = resident_megabytes()
-    for _ in range(count):
-        step()
-    gc.collect()
-    return resident_megabytes() - start
+    """In a new process: in this one, the heap that earlier tests left moves by megabytes."""
+    code = f"""
+        import gc
+        from tests import support
+        from tests.provider import models
+        from tests.provider.processes import resident_megabytes
+
+        def resident_after(count):
+            for _ in range(count):
+                {step}
+            gc.collect()
+            return resident_megabytes()
+
+        model, feed = models.classifier().SerializeToString(), models.feed()
+        session = support.compiled_session(model)
+        start = resident_after({count // 10})
+        print(resident_after({count}) - start)
+    """
+    return float(run_python(code)[0])
 
 
 def test_memory_is_flat_over_100_000_runs():
-    session, feed = support.compiled_session(models.classifier()), models.feed()
-    assert growth_in_megabytes(lambda: session.run(None, feed), 100_000) < 1
+    assert growth_in_megabytes("session.run(None, feed)", 100_000) < 1
 
 
 def test_memory_is_flat_over_500_sessions():
-    model, feed = models.classifier().SerializeToString(), models.feed()
-    assert growth_in_megabytes(lambda: support.compiled_session(model).run(None, feed), 500) < 2
+    assert growth_in_megabytes("support.compiled_session(model).run(None, feed)", 500) < 2
 
 
 def test_the_weights_are_held_once(tmp_path):
