@@ -3,9 +3,12 @@ import contextlib
 import numpy as np
 import pytest
 
+from omep.compilers.embedded.compiler import EmbeddedCompiler
 from omep.compilers.embedded.target import Target
 from omep.errors import OmepWarning
-from omep.native.cpu import host_cpu
+from omep.graph.onnx_io import from_model
+from omep.native.cpu import host_cpu, named_cpu
+from omep.options import parse_options
 from omep.provider.tuning import trial
 from tests.support import (
     assert_matches_ort,
@@ -190,3 +193,23 @@ def test_auto_leaves_a_statically_quantised_residual_block_to_ort():
     ]
     report = provider_session(model(nodes, feed, "y", constants), placement="auto").report()
     assert not report.regions
+
+
+@pytest.mark.parametrize(
+    ("cpu", "kernels"),
+    [
+        ("avx2-vnni", {"byte_gemm", "gemm"}),
+        ("avx512", {"byte_gemm", "short_gemm", "gemm"}),
+        ("avx512-bf16", {"byte_gemm", "bf16_gemm"}),
+    ],
+)
+def test_the_dot_product_instructions_of_other_cpus_assemble(cpu, kernels, tmp_path):
+    """Built, not run."""
+    feed = {"u": integers(np.uint8, 3, 40), "s": integers(np.int8, 3, 40), "x": random(3, 40)}
+    nodes = [node("MatMulInteger", f"{name} w", f"{name}w") for name in "us"]
+    outputs = [tensor(name, [3, 20], np.int32) for name in ("uw", "sw")] + [tensor("y", [3, 20])]
+    constants = {"w": integers(np.int8, 40, 20), "real": random(40, 20)}
+    region = from_model(model([*nodes, node("MatMul", "x real", "y")], feed, outputs, constants))
+    options = parse_options({"precision": "bf16" if "bf16" in cpu else "fp32"})
+    manifest = EmbeddedCompiler(options, named_cpu(cpu)).compile(region, tmp_path, 300)
+    assert set(manifest.details["kernels"]) - {"pack"} == kernels
