@@ -104,13 +104,19 @@ def _session_options(
     return options
 
 
+def _crosses_as_bytes(value: Any) -> bool:
+    """Older releases of ORT know DLPack's bools only as bytes, which a flag marks."""
+    return value.type == "tensor(bool)" and "is_bool_tensor" in (OrtValue.from_dlpack.__doc__ or "")
+
+
 def _tensor_call(session: Any) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """Tensors cross by DLPack: ``Tensor.numpy`` would forbid the caller to resize them ever after.
 
     The Python layers of both libraries are passed by, as they cost more than a small graph does.
     """
-    inputs = list(enumerate(value.name for value in session.get_inputs()))
+    inputs = [(i, x.name, _crosses_as_bytes(x)) for i, x in enumerate(session.get_inputs())]
     outputs = [value.name for value in session.get_outputs()]
+    bool_outputs = [i for i, x in enumerate(session.get_outputs()) if _crosses_as_bytes(x)]
     run, run_options = session._sess.run_with_ort_values, onnxruntime.RunOptions()
     run_options.log_severity_level = _FATAL_ONLY
     to_capsule, to_value, to_tensor = (
@@ -121,9 +127,15 @@ def _tensor_call(session: Any) -> Callable[[Sequence[Tensor]], list[Tensor]]:
 
     def call(tensors: Sequence[Tensor]) -> list[Tensor]:
         feeds = {}
-        for index, name in inputs:
-            feeds[name] = to_value(to_capsule(tensors[index].contiguous()))
+        for index, name, is_bool in inputs:
+            tensor = tensors[index].contiguous()
+            if is_bool:
+                feeds[name] = to_value(to_capsule(tensor.view(torch.uint8)), True)
+            else:
+                feeds[name] = to_value(to_capsule(tensor))
         results: list[Tensor] = run(feeds, outputs, run_options).to_dlpacks(to_tensor)
+        for index in bool_outputs:
+            results[index] = results[index].view(torch.bool)
         return results
 
     return call

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
+from tests.compilers.embedded.expressions import follows_recent_ort
 from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
 from tests.support import (
     compiled_session,
@@ -218,6 +219,7 @@ def test_a_small_network_on_every_machine(machine):
         ("ConvTranspose", (1, 3, 9), InvalidArgument),
     ],
 )
+@follows_recent_ort
 def test_bad_shapes_fail_as_in_ort(op, shape, error):
     cases = Cases()
     x = cases.input(1, 2, 9, dynamic="all")

@@ -14,6 +14,7 @@ from tests.compilers.embedded.expressions import (
     check_errors,
     dynamic,
     fed,
+    follows_recent_ort,
     op,
 )
 from tests.support import random
@@ -69,6 +70,7 @@ def test_packed_weights_of_several_blocks(machine):
     check([layer(513, 210), layer(1040, 50), layer(20, 1100)], machine=machine)
 
 
+@follows_recent_ort
 def test_batches_broadcast(machine):
     a = dynamic((2, 3, 7, 5), (1, 3, 1, 9), (2, 1, 13, 4), (0, 3, 2, 2), (4, 4, 30, 33))
     b = dynamic((2, 3, 5, 17), (2, 1, 9, 16), (2, 3, 4, 1), (1, 3, 2, 2), (1, 1, 33, 50))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
+from tests.compilers.embedded.expressions import follows_recent_ort
 from tests.compilers.embedded.image_cases import GEOMETRIES, Cases
 from tests.support import int64, random, tensor
 
@@ -15,6 +16,7 @@ def floats(*values):
 
 
 @pytest.mark.parametrize(("geometry", "opset"), list(zip(GEOMETRIES, (19, 11) * 2, strict=True)))
+@follows_recent_ort
 def test_pools_with_random_attributes(geometry, opset):
     cases, rng = Cases(opset), np.random.default_rng(GEOMETRIES.index(geometry))
     for op, channels, rank in itertools.product(("MaxPool", "AveragePool"), (3, 16, 21), (1, 2, 2)):
@@ -36,6 +38,7 @@ def test_pools_with_random_attributes(geometry, opset):
     cases.check(geometry=geometry)
 
 
+@follows_recent_ort
 def test_pools_of_small_empty_and_large_images():
     cases = Cases()
     x = cases.channels_last(1, 20, 1, 1, dynamic=True)

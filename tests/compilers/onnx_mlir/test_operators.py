@@ -9,6 +9,7 @@ import pytest
 from omep.compilers.onnx_mlir.lowering import survey
 from omep.graph.model import DType, TensorType
 from omep.graph.onnx_io import from_model
+from tests.compilers.embedded.expressions import follows_recent_ort
 from tests.support import assert_matches_ort, int64, model, node, random, tensor
 
 EDGES = np.float32([np.nan, np.inf, -np.inf, 0, 1e-4, -1e-4, 0.5, -2.5, 1, 30, -30, 200, -200, 1e9])
@@ -70,6 +71,7 @@ def test_vector_loops_stay_inside_short_inputs(route):
     assert_matches_ort(side_by_side(cases, {"x": ["n", "m", 4]}), feeds, atol=1e-4, **route)
 
 
+@follows_recent_ort
 def test_casts_between_types(route):
     types = [DType[name] for name in "BOOL FLOAT32 FLOAT64 INT8 INT64 UINT8 UINT32".split()]  # noqa: SIM905
     cases = [("Cast", [a.name], {"to": b.value}) for a, b in itertools.permutations(types, 2)]
