@@ -36,7 +36,7 @@ typedef struct {
 typedef void omep_strip_function(const omep_strip *strip, int64_t rows, int64_t columns);
 /* For a_step 1 and b_step PANEL. */
 omep_strip_function omep_strip_packed;
-/* For any steps. It does not prefetch. */
+/* For any steps. It does not prefetch. It is built with attention, its only user. */
 omep_strip_function omep_strip_strided;
 
 /* The height of the next strip, such that none is left with too few rows to hide latency. */
