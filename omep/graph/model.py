@@ -94,6 +94,9 @@ class Graph:
 def is_structural(constant: Array) -> bool:
     """Whether a constant's values may shape code, and so belong in the cache key.
 
-    Shapes, axes, pads, scales and epsilons do. Anything larger is a weight, which is data.
+    Shapes, axes, pads, scales and epsilons do, and so do the zero points of symmetric
+    quantisation. Anything else is a weight, which is data.
     """
-    return constant.size <= (8 if constant.dtype.kind == "f" else 64)
+    if constant.size <= (8 if constant.dtype.kind == "f" else 64):
+        return True
+    return constant.ndim == 1 and constant.dtype.kind == "i" and not constant.any()

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from omep.errors import OptionError
@@ -39,6 +39,9 @@ _KERNEL_NAMES = {
 class Cpu:
     arch: str
     features: frozenset[str] = frozenset()
+    #: Whether it adds vectors while all its multipliers are busy. Code that counts on this runs on
+    #: any CPU with the same features, so it is no part of the identity.
+    has_spare_adders: bool = field(default=False, compare=False)
 
     @property
     def vector_bytes(self) -> int:
@@ -111,8 +114,13 @@ def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
     if arch == "x86_64" and found >= _AVX512:
         return Cpu(arch, _AVX512 | found & {"avxvnni", "avx512vnni", "avx512bf16"})
     if arch == "x86_64" and found >= _AVX2:
-        return Cpu(arch, _AVX2 | found & {"avxvnni"})
+        return Cpu(arch, _AVX2 | found & {"avxvnni"}, _is_zen_3_or_later(cpuinfo))
     return Cpu(arch)
+
+
+def _is_zen_3_or_later(cpuinfo: str) -> bool:
+    family = re.search(r"^cpu family\s*:\s*(\d+)", cpuinfo, re.MULTILINE)
+    return "AuthenticAMD" in cpuinfo and family is not None and int(family[1]) >= 0x19
 
 
 def _cpuinfo() -> str:

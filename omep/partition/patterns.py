@@ -15,7 +15,9 @@ from omep.partition.regions import DisjointSets
 _ACTIVATIONS = "Relu LeakyRelu Sigmoid Tanh HardSigmoid HardSwish Clip"
 _KEEPS_BLOCKED_LAYOUT = frozenset(
     f"{_ACTIVATIONS} Add Sum Mul Concat Resize Upsample BatchNormalization "
-    "QuantizeLinear DequantizeLinear MaxPool AveragePool GlobalMaxPool GlobalAveragePool".split()
+    "QuantizeLinear DequantizeLinear MaxPool AveragePool GlobalMaxPool GlobalAveragePool "
+    "QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearConcat "
+    "QLinearGlobalAveragePool".split()
 )
 
 

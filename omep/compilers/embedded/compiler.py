@@ -45,7 +45,7 @@ class EmbeddedCompiler(Compiler):
         target = self._target
         facts = (
             *target.flags,
-            repr(target.multiplies_in_bf16),
+            repr((target.multiplies_in_bf16, target.crosses_products)),
             repr(sorted(target.choices.items())),
         )
         return digest(_own_source(), toolchain_identity(), *facts)

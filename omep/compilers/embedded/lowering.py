@@ -127,6 +127,8 @@ class GraphLowering:
             raise UnsupportedError(f"{array.dtype.name} is not supported")
         buffer = Buffer(_supported(DType.of(array)), array.shape, weight=self._weights[name])
         if is_structural(array):
+            if array.dtype.kind == "i" and not array.any():
+                return Tensor(array.shape, constant(buffer.dtype, 0))
             buffer.known = {
                 i: constant(buffer.dtype, x) for i, x in enumerate(array.ravel().tolist())
             }

@@ -12,6 +12,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "gemm_block_kib": ("auto", "96", "256", "512"),
     "gemm_block_depth": ("auto", "256", "512", "1024"),
     "winograd": ("auto", "off"),
+    "crossed_products": ("auto", "off"),
 }
 
 
@@ -58,6 +59,15 @@ class Target:
         """The choice ``bf16=emulated`` lets any host test the arithmetic."""
         is_able = self.is_native and "avx512bf16" in self.cpu.features
         return self.precision == "bf16" and (is_able or self.choices.get("bf16") == "emulated")
+
+    @property
+    def crosses_products(self) -> bool:
+        """Whether to use ``kernels/crossed.h``. The choice ``on`` lets any host test it."""
+        choice = self.choices.get("crossed_products", "auto")
+        is_wanted = choice == "on" or (choice == "auto" and self.cpu.has_spare_adders)
+        return (
+            is_wanted and "avx2" in self.cpu.features and (self.lanes, self.tile_vectors) == (8, 2)
+        )
 
     def _number(self, choice: str, default: int) -> int:
         value = self.choices.get(choice, "auto")

@@ -138,14 +138,18 @@ def check_errors(result, opset=24):
         whole.compare(session.run(None, good), reference.run(None, good), run, 1e-5)
 
 
-def _target():
-    return Target.for_cpu(named_cpu("avx2"), {})
+def _target(**choices):
+    return Target.for_cpu(named_cpu("avx2"), choices)
 
 
-def calls(results, kernel, opset=24):
+def source(results, opset=24, **choices):
+    """The C that is generated for AVX2."""
+    return generate(from_model(Model(results, opset).proto), _target(**choices)).text
+
+
+def calls(results, kernel, opset=24, **choices):
     """How often the generated source calls a kernel, such as ``gemm`` or ``run_loop``."""
-    source = generate(from_model(Model(results, opset).proto), _target())
-    return source.text.count(f"omep_{kernel}(")
+    return source(results, opset, **choices).count(f"omep_{kernel}(")
 
 
 def refusals(results, opset=24):

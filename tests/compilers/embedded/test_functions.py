@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.compilers.embedded.expressions import INF, NAN, Model, dynamic, op
+from tests.compilers.embedded.expressions import INF, NAN, Model, dynamic, number, op, source
 
 _TINY = np.finfo(np.float32).tiny
 
@@ -41,6 +41,42 @@ def test_errors_in_the_last_place(machine):
         unit = np.where(abs(exact) < _TINY, _TINY, np.spacing(abs(np.where(finite, rounded, 1))))
         errors = abs(got[finite] - exact[finite]) / unit[finite]
         assert errors.max() <= allowed, f"{name}({samples[finite][errors.argmax()]})"
+
+
+def gelu_spellings(x):
+    half, one = number(0.5), number(1)
+    divided = op("Add", op("Erf", op("Div", x, number(math.sqrt(2)))), one)
+    gates = [op("Add", one, op("Erf", op("Mul", number(math.sqrt(0.5)), x))) for _ in range(2)]
+    return [
+        op("Gelu", x),
+        op("Mul", op("Mul", x, divided), half),
+        op("Mul", gates[0], op("Mul", half, x)),
+        op("Mul", x, op("Mul", gates[1], half)),
+    ]
+
+
+def test_gelu_is_good_to_the_last_places_of_its_input(machine):
+    samples = _samples()
+    whole = Model(gelu_spellings(dynamic(samples)))
+    with np.errstate(all="ignore"):
+        exact = samples * np.vectorize(math.erfc)(-samples.astype(np.float64) / math.sqrt(2)) / 2
+    for got in machine(whole.proto).run(None, *whole.feeds()):
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(got[~finite], exact[~finite])
+        assert np.all(abs(got[finite] - exact[finite]) <= 3e-7 * abs(samples[finite]) + _TINY)
+        assert not got[finite & (samples < -6)].any()
+
+
+def test_only_a_true_gelu_becomes_one():
+    x, other = dynamic((9,)), dynamic((9,))
+    assert all("erf_f32" not in source([spelling]) for spelling in gelu_spellings(x))
+
+    def near_miss(value=x, root=2.0, one=1, half=0.5):
+        gate = op("Add", op("Erf", op("Div", x, number(math.sqrt(root)))), number(one))
+        return op("Mul", op("Mul", value, gate), number(half))
+
+    misses = [near_miss(other), near_miss(root=2.001), near_miss(one=2), near_miss(half=0.4)]
+    assert "gelu_f32" not in source(misses)
 
 
 def test_softmax_keeps_small_probabilities(machine):

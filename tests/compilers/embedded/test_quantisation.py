@@ -151,7 +151,7 @@ def test_the_three_quantised_forms_agree_with_ort(
     assert differences.mean() < 0.01
     np.testing.assert_array_equal(got[2], wanted[2], strict=True)
     source = source_of(tmp_path)
-    assert ("omep_byte_gemm" in source or "omep_short_gemm" in source) == in_integers
+    assert ("_gemm_args" in source) == in_integers
 
 
 def to_bf16(x):
@@ -182,14 +182,11 @@ def test_bf16_without_the_instruction_says_so_and_runs_float32(monkeypatch):
         assert_matches_ort(whole, {"x": random(3, 40)}, precision="bf16")
 
 
-def test_auto_leaves_a_statically_quantised_residual_block_to_ort():
-    nodes, feed, constants = quantised_pair((1, 32, 40, 40), (32, 32, 3, 3), 0)
+def test_auto_leaves_a_shallow_quantised_convolution_to_ort():
+    nodes, feed, constants = quantised_pair((1, 32, 40, 40), (32, 1, 3, 3), 0)
     nodes += [
-        node("Conv", "real_x real_w", "real", pads=[1] * 4),
-        node("QuantizeLinear", "real y_scale y_zero", "bytes"),
-        node("DequantizeLinear", "bytes y_scale y_zero", "branch"),
-        node("Add", "branch real_x", "total"),
-        node("QuantizeLinear", "total y_scale y_zero", "y"),
+        node("Conv", "real_x real_w", "real", pads=[1] * 4, group=32),
+        node("QuantizeLinear", "real y_scale y_zero", "y"),
     ]
     report = provider_session(model(nodes, feed, "y", constants), placement="auto").report()
     assert not report.regions

@@ -52,7 +52,7 @@ _FOLD_NUMBERS: dict[str, Callable[..., Any]] = {
 
 #: Rough cycles for a vector; anything else costs 1.
 _COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60, "log": 14}
-_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh"), 8)
+_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu"), 8)
 #: Operations that call libm for each lane.
 LIBM_OPS = frozenset(
     {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan", "log1p"}
@@ -117,6 +117,11 @@ def cast(expr: Expr, dtype: DType) -> Expr:
 def bitcast(expr: Expr, dtype: DType) -> Expr:
     """The same bits, as another type of the same width."""
     return Compute("bitcast", dtype, (expr,))
+
+
+def nearest_plus(value: Expr, zero: Expr, dtype: DType) -> Expr:
+    """A float32 rounded with ties to even, plus an int32. The sum must fit the narrow type."""
+    return Compute("quantised", dtype, (value, zero))
 
 
 def compute(op: str, *operands: Expr | float) -> Expr:

@@ -40,7 +40,7 @@ def pack(matrix: Tensor, panel: int) -> tuple[Tensor, Call]:
     return packed, Call("pack", fields | {"depth": depth, "columns": columns})
 
 
-def epilogue(value: Tensor) -> Epilogue:
+def epilogue(value: Tensor, target: Tensor | None = None) -> Epilogue:
     """With as few row axes as can be."""
-    rows = value.merged_shape(range(value.rank - 1))
-    return Epilogue(value.regrouped([*rows, value.shape[-1]]))
+    shape = [*value.merged_shape(range(value.rank - 1), target or value), value.shape[-1]]
+    return Epilogue(value.regrouped(shape), target and target.regrouped(shape))

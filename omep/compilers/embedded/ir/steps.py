@@ -89,6 +89,8 @@ class Epilogue:
     """
 
     value: Tensor
+    #: Where the value goes, if it does not replace the result.
+    target: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +106,11 @@ class Call(Step):
     #: Set if the one ``Out`` is a dense matrix of this many columns, and the kernel has a field
     #: ``epilogue``. The loop that reads the matrix may then move into the kernel.
     columns: Size | None = None
-    #: Whether the matrix may become columns of a wider one, whose row is the field ``out_pixel``.
-    #: Such a kernel also has the field ``companion``.
+    #: Whether the matrix may become columns of a wider one, whose row is the field ``out_pixel``
+    #: or ``c_row``. Such a kernel also has the field ``companion``.
     takes_row_stride: bool = False
+    #: Whether the ``Out`` may be left null, for an epilogue with a target of its own.
+    hands_over: bool = False
 
     def _values(self) -> Iterator[Any]:
         pending = list(self.fields.values())
@@ -114,8 +118,10 @@ class Call(Step):
             value = pending.pop()
             if isinstance(value, Mapping | tuple):
                 pending += value.values() if isinstance(value, Mapping) else value
+            elif isinstance(value, Epilogue):
+                pending += [value.value, value.target and Out(value.target)]
             else:
-                yield value.value if isinstance(value, Epilogue) else value
+                yield value
 
     def sources(self) -> tuple[Tensor, ...]:
         return tuple(value for value in self._values() if isinstance(value, Tensor))

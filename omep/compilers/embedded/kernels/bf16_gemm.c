@@ -8,5 +8,5 @@
 #include "strip_template.h"
 
 int omep_bf16_gemm(omep_runtime *rt, const omep_bf16_gemm_args *args) {
-  return omep_gemm_packed(rt, args, STRIP_NAME);
+  return omep_gemm_packed(rt, args, STRIP_NAME, false);
 }

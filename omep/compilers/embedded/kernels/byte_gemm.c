@@ -9,5 +9,5 @@
 #include "strip_template.h"
 
 int omep_byte_gemm(omep_runtime *rt, const omep_byte_gemm_args *args) {
-  return omep_gemm_packed(rt, args, STRIP_NAME);
+  return omep_gemm_packed(rt, args, STRIP_NAME, false);
 }

@@ -27,8 +27,21 @@ INLINE vi32 dot_shorts(vi32 sum, vi32 a, vi32 b) {
 }
 
 #ifdef IS_NATIVE_X86
-/* The bytes of `a` are unsigned, and those of `b` signed. Without VNNI, each pair of products
- * saturates at int16, exactly as it does in ORT. */
+/* The bytes of `a` are unsigned, and those of `b` signed. Each pair of products saturates at int16,
+ * exactly as it does in ORT on a CPU without VNNI. */
+INLINE vi32 pairs_of_bytes(vi32 a, vi32 b) {
+  vi32 pairs;
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
+  return pairs;
+}
+
+INLINE vi32 pairs_of_shorts(vi32 a, vi32 b) {
+  vi32 pairs;
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
+  return pairs;
+}
+
+/* Sums the pairs of bytes, or with VNNI the exact products. */
 INLINE vi32 dot_bytes(vi32 sum, vi32 a, vi32 b) {
 #ifdef VNNI
   __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

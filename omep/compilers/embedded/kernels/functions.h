@@ -85,6 +85,17 @@ INLINE vf32 tanh_f32(vf32 x) {
   return clamp_f32(x * top / bottom, -1.f, 1.f);
 }
 
+/* With h = x / 2, this is h + |h| erf(|x| / sqrt(2)). The polynomial is the fourth root of 1 - erf,
+ * fitted for the result's absolute error, and it stays below 0 from its root on. */
+INLINE vf32 gelu_f32(vf32 x) {
+  const vf32 half = x * 0.5f, size = __builtin_elementwise_abs(half);
+  const vf32 root = max_f32(POLYNOMIAL(size, -1.01622136e-3f, 8.74421839e-3f, -2.29427349e-2f,
+                                       -2.04899069e-3f, 7.28123486e-2f, 4.39790562e-2f,
+                                       -2.38731012e-1f, -3.98944259e-1f, 1.f), 0.f);
+  const vf32 square = root * root, erf = 1.f - square * square;
+  return size * erf + half;
+}
+
 /* Applies a scalar expression of `x`, or of `x` and `y`, to each lane of vectors of type T. */
 #define EACH_LANE(T, first, second, expression)                                                   \
   ({                                                                                              \

@@ -41,13 +41,32 @@ typedef struct {
   float *c;
 } omep_gemm_block;
 
-/* Runs the method on blocks of at most these sizes, or on smaller ones to occupy all threads. */
+/* How many units there are, and roughly the cycles of each. */
+typedef struct {
+  int64_t units, cycles;
+} omep_work;
+
+/* Settles on blocks of at most the plan's sizes, or on smaller ones to occupy all threads. The
+ * product is not empty. */
+omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t row_unit,
+                           int64_t column_unit);
+/* Divides the product, and runs the method on each block. */
 void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_unit,
                          void (*method)(const void *plan, int64_t unit));
 omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit);
 
-/* For a packed B, whose words and A's are whatever `multiply` takes them for. */
-int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *args, omep_strip_function *multiply);
+/* Of a packed B. The next unit is to the right, or starts the next rows. After the last rows, the
+ * memory that follows most likely holds the next product's weights. */
+INLINE const float *omep_gemm_weights_after(const omep_gemm_args *g, const omep_gemm_block *block) {
+  const bool wraps = block->column + block->columns == g->columns &&
+                     block->row + block->rows < g->batches * g->rows;
+  return wraps ? g->b : block->b + round_up(block->columns, PANEL) * g->depth;
+}
+
+/* For a packed B, whose words and A's are whatever `multiply` takes them for. C may be null, if
+ * the epilogue stores the results. With `in_one_pass`, each strip has the whole depth. */
+int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *args, omep_strip_function *multiply,
+                     bool in_one_pass);
 
 /* The methods for a B that arrives at run time. */
 int omep_gemm_unpacked(omep_runtime *rt, const omep_gemm_args *args);

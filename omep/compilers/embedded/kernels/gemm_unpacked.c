@@ -65,7 +65,8 @@ static void multiply_swapped(const void *context, int64_t unit) {
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
   const int64_t panels = ceil_div(g->rows, PANEL), width = panels * PANEL;
   float transposed[SWAPPED_COLUMNS * (MOST_ROWS_TO_SWAP + PANEL)] ALIGNED;
-  const omep_gemm_block turned = {.rows = block.columns, .columns = round_up(g->rows, LANES)};
+  const omep_gemm_block turned = {
+      .rows = block.columns, .columns = round_up(g->rows, LANES), .c = transposed};
   /* Each panel of each pass fetches its share of the next unit's part of B. */
   const int64_t bytes = block.columns * g->depth * sizeof(float);
   const int64_t share = ceil_div(bytes, ceil_div(g->depth, plan->block_depth) * panels);

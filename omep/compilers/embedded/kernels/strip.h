@@ -30,6 +30,9 @@ typedef struct {
   int64_t ahead_step, ahead_panel;
   /* How far on the next strip of A lies, if it is worth fetching too. */
   int64_t a_below;
+  /* For a function that needs more than this: the kernel's arguments, and the place in C. */
+  const void *product;
+  int64_t row, column;
 } omep_strip;
 
 /* `rows` is from 1 to TILE_ROWS. */

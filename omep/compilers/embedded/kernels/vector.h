@@ -53,11 +53,26 @@ typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
   } while (0)
 #endif
 
+#if defined(__AVX512F__) || LANES != 8 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#define LOAD_FIRST_LANES(T, from, n) __builtin_masked_load(first_lanes(n), from, (v##T)0)
+#else
+/* AVX2 has no masked load of bytes, and the compiler would fetch them one by one. */
+INLINE uint64_t first_bytes(const uint8_t *from, int n) {
+  uint32_t low, high;
+  if (n < 4) return n ? from[0] | from[n / 2] << n / 2 * 8 | from[n - 1] << (n - 1) * 8 : 0;
+  __builtin_memcpy(&low, from, 4), __builtin_memcpy(&high, from + n - 4, 4);
+  return low | (uint64_t)high << (n - 4) * 8;
+}
+#define LOAD_FIRST_LANES(T, from, n)                                                              \
+  (sizeof(T) > 1 ? __builtin_masked_load(first_lanes(n), from, (v##T)0)                           \
+                 : ((union { uint64_t bytes; v##T lanes; }){first_bytes((const uint8_t *)from, n)}).lanes)
+#endif
+
 #define DEFINE_VECTOR(T, element)                                                                 \
   typedef element T;                                                                              \
   typedef T v##T __attribute__((ext_vector_type(LANES)));                                         \
   INLINE v##T load_##T(const T *from, int n) {                                                    \
-    if (n < LANES) return __builtin_masked_load(first_lanes(n), from, (v##T)0);                   \
+    if (n < LANES) return LOAD_FIRST_LANES(T, from, n);                                           \
     v##T value;                                                                                   \
     __builtin_memcpy(&value, from, sizeof value);                                                 \
     return value;                                                                                 \
@@ -126,6 +141,20 @@ DEFINE_VECTOR(u64, uint64_t)
   if (((end) - (first)) % LANES > 0) {                                                            \
     const int n = ((end) - (first)) & (LANES - 1);                                                \
     const int64_t i = (end) - n;                                                                  \
+    __VA_ARGS__                                                                                   \
+  }
+
+/* Runs the body for each group of WAYS vectors that fits, and moves `first` past them. A long chain
+ * of operations is much faster when each step is taken for several vectors, by EACH_WAY. */
+#define WAYS 2
+#define FOR_VECTOR_GROUPS(first, end, ...)                                                        \
+  for (; first + WAYS * LANES <= (end); first += WAYS * LANES) {                                  \
+    const int n = LANES;                                                                          \
+    __VA_ARGS__                                                                                   \
+  }
+#define EACH_WAY(i, first, ...)                                                                   \
+  UNROLL for (int way = 0; way < WAYS; way++) {                                                   \
+    const int64_t i = first + way * LANES;                                                        \
     __VA_ARGS__                                                                                   \
   }
 

@@ -6,7 +6,8 @@
 
 typedef void omep_unit_with_scratch(const void *context, int64_t unit, float *scratch);
 
-/* As omep_parallel, and each unit has this many floats to itself while it runs. */
+/* As omep_parallel, and each unit has this many floats to itself while it runs. A unit finds
+ * there what an earlier one left, or else zeros in the first cache line. */
 int omep_parallel_with_scratch(omep_runtime *rt, omep_unit_with_scratch *work, const void *context,
                                int64_t units, int64_t cycles, int64_t floats);
 

@@ -40,6 +40,10 @@ def swish(x: Expr, alpha: float) -> Expr:
     return compute("mul", x, sigmoid(compute("mul", x, alpha)))
 
 
+def leaky_relu(x: Expr, alpha: float) -> Expr:
+    return compute("where", compute("less", x, 0), compute("mul", x, alpha), x)
+
+
 def _softplus(x: Expr) -> Expr:
     small = compute("exp", compute("neg", compute("abs", x)))
     rounded = compute("add", small, 1)
@@ -59,6 +63,8 @@ def gelu(x: Expr, *, by_tanh: bool) -> Expr:
         scale = math.sqrt(2 / math.pi)
         slope = compute("fma", compute("mul", x, x), 0.044715 * scale, scale)
         gate = compute("tanh", compute("mul", x, slope))
+    elif x.dtype == DType.FLOAT32:
+        return compute("gelu", x)
     else:
         gate = compute("erf", compute("mul", x, math.sqrt(0.5)))
     return compute("mul", x, compute("fma", gate, 0.5, 0.5))
@@ -93,9 +99,7 @@ def _gelu(x: Expr, op: Operation) -> Expr:
 
 @activation("LeakyRelu")
 def _leaky_relu(x: Expr, op: Operation) -> Expr:
-    return compute(
-        "where", compute("less", x, 0), compute("mul", x, op.attribute("alpha", 0.01)), x
-    )
+    return leaky_relu(x, op.attribute("alpha", 0.01))
 
 
 @activation("HardSigmoid")

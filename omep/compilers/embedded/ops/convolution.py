@@ -13,7 +13,11 @@ from omep.compilers.embedded.ir.windows import Slide, Windows
 from omep.compilers.embedded.ops import planes, sliding
 from omep.compilers.embedded.ops.convolving import Filters, convolve, shapes_of, windows_over
 from omep.compilers.embedded.ops.narrow import Quantised, quantised_product
-from omep.compilers.embedded.ops.patches import can_multiply_patches, patches_and_filters
+from omep.compilers.embedded.ops.patches import (
+    can_multiply_patches,
+    gain_for_each_output,
+    patches_and_filters,
+)
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
@@ -61,9 +65,8 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
     rank, (count, channels, *_) = len(slides), _weights_shape(op)
     inputs, weights = Quantised.behind(op[0]), Quantised.behind(op[1])
     if inputs and weights:
-        # ORT goes from bytes to bytes in one kernel, which measures a tenth faster.
         outputs = op[0].shape[0] * count * sym.product(slide.outputs for slide in slides)
-        b.gain -= sym.hint(outputs) * (1e-3 + sym.hint(sym.product(op[1].shape[1:])) * 3e-6)
+        b.gain += sym.hint(outputs) * gain_for_each_output(b.target, inputs, weights)
     if inputs and weights and can_multiply_patches(inputs, weights, groups):
         result = quantised_product(b, *patches_and_filters(b, inputs, weights, slides))
         if (bias := _bias(op, count)) is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.crossing import CrossedWeights, is_worth_crossing
 from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
@@ -50,7 +51,7 @@ def convolve(b: Builder, windows: Windows, filters: Filters) -> Tensor:
         windows, filters = _for_few_channels(b, windows, filters)
     else:
         windows = replace(windows, images=sliding.channels_last(b, windows, groups * columns))
-    return _along_filters(b, windows, filters)
+    return _as_crossed_product(b, windows, filters) or _along_filters(b, windows, filters)
 
 
 def shapes_of(b: Builder, windows: Windows, filters: Filters) -> Shapes:
@@ -73,6 +74,33 @@ def _along_channels(b: Builder, windows: Windows, filters: Filters, kind: Combin
     weights = b.dense(filters.weights.arranged(order))
     bias = filters.bias and b.dense(filters.bias)
     return sliding.channelwise(b, windows, kind, groups * columns, weights, bias)
+
+
+def _as_crossed_product(b: Builder, windows: Windows, filters: Filters) -> Tensor | None:
+    """A 1×1 convolution is the product of its pixels with its weights."""
+    (groups, columns, channels), pixels = filters.counts, windows.images
+    if (groups, windows.taps) != (1, 1) or not b.is_constant(filters.weights):
+        return None
+    for axis, slide in ((1, windows.y), (2, windows.x)):
+        if slide.pad != 0 or slide.outputs != sym.ceildiv(pixels.shape[axis], slide.stride):
+            return None
+        pixels = pixels.sliced(axis, 0, slide.outputs, slide.stride)
+    weights = filters.weights.arranged([1, 2])
+    if pixels.shape[3] != channels or not is_worth_crossing(
+        windows.pixels, weights.swapped(0, 1), b.target
+    ):
+        return None
+    crossed = CrossedWeights.of(b.dense(weights).swapped(0, 1), b.target)
+    rows = b.contiguous_along(b.reshape(pixels, (windows.pixels, channels)), 1)
+    product = empty(rows.dtype, (windows.pixels, columns))
+    b.emit(crossed.preparation)
+    b.emit(crossed.product(rows, product))
+    shapes = replace(shapes_of(b, windows, filters), windows=windows.for_gains())
+    sliding.charge(b, sym.hint(shapes.direct_cycles()) * 0.9)
+    result = product.regrouped((*windows.positions, columns))
+    if filters.bias is None:
+        return result
+    return result.map("add", b.in_memory(filters.bias).broadcast_to(result.shape).expr)
 
 
 def _for_few_channels(b: Builder, windows: Windows, filters: Filters) -> tuple[Windows, Filters]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import bitcast, cast, compute, constant
@@ -17,13 +18,19 @@ from omep.compilers.embedded.ir.expr import Compute, Expr
 from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ops import sliding
+from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 BYTES = (DType.UINT8, DType.INT8)
 
 #: Microseconds for a multiply-add: saved where there is an instruction for it, else lost.
 _GAIN, _LOSS = 3e-7, 3e-5
+#: As in ``kernels/bounded_gemm.h``: the words of a group and of a segment, and a segment's lengths.
+_GROUP, _SEGMENT, _LENGTHS = 8, 32, 16
+#: A smaller matrix does not repay the measuring of each row.
+_LEAST_BOUNDED_DEPTH, _LEAST_BOUNDED_COLUMNS = 48, 32
 
 
 @dataclass(frozen=True)
@@ -71,27 +78,71 @@ class Quantised:
         return Tensor(self.values.shape, part).arranged([*[None] * (rank - 1), 1]).expr
 
 
-def _word_product(b: Builder, kernel: str, left: Tensor, right: Tensor, result: DType) -> Tensor:
-    """The left has any rank and a narrow type. The right is a matrix of int32 that fit it."""
-    depth, columns = right.shape
-    bits = 8 * left.dtype.numpy.itemsize
-    group = 32 // bits
-    words = sym.ceildiv(depth, group)
-    if (spare := words * group - depth) != 0:
-        left = sliding.padded(b, left, [*[(0, 0)] * (left.rank - 1), (0, spare)])
-        right = sliding.padded(b, right, [(0, spare), (0, 0)])
-    parts = (
-        right.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits).expr
-        for i in range(group)
-    )
-    joined = functools.reduce(functools.partial(compute, "or"), parts)
-    packed, packing = pack(b.dense(Tensor((words, columns), joined)), b.target.panel)
-    b.emit(packing)
-    product = empty(result, (*left.shape[:-1], columns))
-    fields = {"batches": 1, "rows": sym.product(left.shape[:-1]), "columns": columns}
-    fields |= {"depth": words, "a_row": words, "b_is_packed": True, "c_row": columns}
-    b.emit(Call(kernel, {**fields, "a": b.dense(left), "b": packed, "c": Out(product)}, columns))
-    return product
+@dataclass(frozen=True)
+class _Words:
+    """Both sides of a product, laid out for a kernel."""
+
+    left: Tensor
+    packed: Tensor
+    columns: Size
+
+    @classmethod
+    def of(cls, b: Builder, left: Tensor, right: Tensor) -> _Words:
+        """The left has any rank and a narrow type. The right is a matrix of int32 that fit it."""
+        depth, columns = right.shape
+        bits = 8 * left.dtype.numpy.itemsize
+        group = 32 // bits
+        words = sym.ceildiv(depth, group)
+        if (spare := words * group - depth) != 0:
+            left = sliding.padded(b, left, [*[(0, 0)] * (left.rank - 1), (0, spare)])
+            right = sliding.padded(b, right, [(0, spare), (0, 0)])
+        parts = (
+            right.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits)
+            for i in range(group)
+        )
+        joined = functools.reduce(functools.partial(compute, "or"), (part.expr for part in parts))
+        packed, packing = pack(b.dense(Tensor((words, columns), joined)), b.target.panel)
+        b.emit(packing)
+        return cls(b.dense(left), packed, columns)
+
+    @property
+    def rows(self) -> Size:
+        return sym.product(self.left.shape[:-1])
+
+    def result(self, dtype: DType) -> tuple[Tensor, dict[str, Any]]:
+        """A place for the product, and the ``omep_gemm_args`` that fill it."""
+        product, depth = empty(dtype, (*self.left.shape[:-1], self.columns)), self.packed.shape[1]
+        return product, {
+            **{"batches": 1, "rows": self.rows, "columns": self.columns, "depth": depth},
+            **{"a": self.left, "a_row": depth, "b": self.packed, "b_is_packed": True},
+            **{"c": Out(product), "c_row": self.columns},
+        }
+
+    def product(self, b: Builder, kernel: str, dtype: DType) -> Tensor:
+        product, fields = self.result(dtype)
+        b.emit(Call(kernel, fields, self.columns, hands_over=True))
+        return product
+
+    def bounded_product(self, b: Builder, zero: Tensor) -> Tensor:
+        """By ``kernels/bounded_gemm.h``, with the left's zero point taken off."""
+        panels, depth, panel = self.packed.shape
+        segments = sym.ceildiv(depth, _SEGMENT)
+        limits = empty(DType.UINT16, (panels, segments, _LENGTHS))
+        totals = empty(DType.INT32, (panels, sym.ceildiv(depth, _GROUP) + 1, panel))
+        measuring = {"b": self.packed, "panels": panels, "depth": depth}
+        measuring["zero_is_0"] = zero.expr is constant(DType.INT32, 0)
+        zero = b.in_memory(zero)
+        b.emit(Call("column_limits", measuring | {"limits": Out(limits), "totals": Out(totals)}))
+        if (self.left, zero) not in b.row_lengths:
+            lengths = empty(DType.UINT16, (self.rows, segments, _LENGTHS))
+            measuring = {"a": self.left, "rows": self.rows, "depth": depth, "zero": zero}
+            b.emit(Call("row_lengths", measuring | {"lengths": Out(lengths)}))
+            b.row_lengths[self.left, zero] = lengths
+        product, fields = self.result(DType.INT32)
+        bounds = {"zero": zero, "limits": limits, "totals": totals}
+        bounds["lengths"] = b.row_lengths[self.left, zero]
+        b.emit(Call("bounded_gemm", {"product": fields, **bounds}, self.columns, hands_over=True))
+        return product
 
 
 def _retyped(x: Quantised, dtype: DType) -> Quantised:
@@ -100,6 +151,22 @@ def _retyped(x: Quantised, dtype: DType) -> Quantised:
         return x
     values = Tensor(x.values.shape, cast(x.values.expr, dtype)).map("xor", 128)
     return Quantised(values, compute("add", x.zero, 128 if dtype == DType.UINT8 else -128), x.scale)
+
+
+def _is_worth_bounding(left: Quantised, right: Quantised, target: Target) -> bool:
+    depth, columns = right.values.shape
+    return (
+        not target.has_byte_dots
+        and not left.zero.axes
+        and sym.lowest(depth) >= _LEAST_BOUNDED_DEPTH
+        and sym.hint(columns) >= _LEAST_BOUNDED_COLUMNS
+    )
+
+
+def _once_for_columns(b: Builder, product: Tensor, term: Expr) -> Expr:
+    """A term that all rows share is stored, so that the epilogue has one load for it."""
+    is_shared = term.axes == {product.rank - 1}
+    return b.in_memory(product.part(term)).expr if is_shared else term
 
 
 def integer_product(b: Builder, left: Quantised, right: Quantised) -> Tensor:
@@ -114,16 +181,21 @@ def integer_product(b: Builder, left: Quantised, right: Quantised) -> Tensor:
     is_as_in_ort = is_x86 and (left.values.dtype, right.values.dtype) == BYTES
     if not (target.has_byte_dots or is_as_in_ort):
         shorts = Tensor(left.values.shape, cast(left.centred.expr, DType.INT16))
-        return _word_product(b, "short_gemm", shorts, right.centred, DType.INT32)
+        return _Words.of(b, shorts, right.centred).product(b, "short_gemm", DType.INT32)
 
     left, right = _retyped(left, DType.UINT8), _retyped(right, DType.INT8)
     left = Quantised(b.dense(left.values), left.zero, left.scale)
     weights = Tensor(right.values.shape, cast(right.values.expr, DType.INT32))
-    product = _word_product(b, "byte_gemm", left.values, weights, DType.INT32)
     nothing = constant(DType.INT32, 0)
-    if left.zero is not nothing:
-        sums = b.in_memory(b.reduce("add", weights, [0])).expr
-        product = product.map("sub", compute("mul", left.zero, right.beside_product(sums, rank)))
+    if _is_worth_bounding(left, right, target):
+        zero = Tensor(left.values.shape, left.zero).arranged([])
+        product = _Words.of(b, left.values, weights).bounded_product(b, zero)
+    else:
+        product = _Words.of(b, left.values, weights).product(b, "byte_gemm", DType.INT32)
+        if left.zero is not nothing:
+            sums = b.in_memory(b.reduce("add", weights, [0])).expr
+            offset = compute("mul", left.zero, right.beside_product(sums, rank))
+            product = product.map("sub", _once_for_columns(b, product, offset))
     if right.zero is not nothing:
         sums = b.in_memory(b.reduce("add", left.centred, [rank - 1])).expr
         product = product.map("sub", compute("mul", sums, right.beside_product(right.zero, rank)))
@@ -147,4 +219,4 @@ def _bf16_bits(x: Tensor) -> Tensor:
 
 def bf16_product(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     halves = Tensor(left.shape, cast(_bf16_bits(left).expr, DType.INT16))
-    return _word_product(b, "bf16_gemm", halves, _bf16_bits(right), DType.FLOAT32)
+    return _Words.of(b, halves, _bf16_bits(right)).product(b, "bf16_gemm", DType.FLOAT32)

@@ -10,7 +10,19 @@ from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.windows import Slide
 from omep.compilers.embedded.ops import sliding
 from omep.compilers.embedded.ops.narrow import Quantised
+from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+
+def gain_for_each_output(target: Target, x: Quantised, weights: Quantised) -> float:
+    """Microseconds. ORT goes from bytes to bytes in one kernel, and copies no patches."""
+    depth = sym.hint(sym.product(weights.values.shape[1:]))
+    if target.has_byte_dots or not (target.is_native and target.lanes == 8):
+        # Only on plain AVX2 is omep known to be faster.
+        return -1e-3 - depth * 3e-6
+    # ORT runs some operators on signed bytes in float32.
+    return depth * 3e-7 - (6e-4 if x.values.dtype == DType.UINT8 else 2e-4)
 
 
 def can_multiply_patches(x: Quantised, weights: Quantised, groups: int) -> bool:

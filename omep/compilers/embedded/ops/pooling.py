@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+import numpy as np
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, position
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
@@ -50,6 +52,13 @@ def _counts(slide: Slide, low: Size, high: Size) -> Tensor:
 
 @operator("MaxPool", "AveragePool", reads=Reads.MEMORY)
 def lower_pool(b: Builder, op: Operation) -> Tensor:
+    if op.type == "MaxPool" and op[0].dtype in (DType.UINT8, DType.INT8):
+        real = b.in_memory(Tensor(op[0].shape, cast(op[0].expr, DType.FLOAT32)))
+        b.gain -= storing_cost(real)
+        pooled = lower_pool(b, replace(op, inputs=(real,)))
+        # A dilated window may hold nothing but padding.
+        pooled = pooled.map("max", int(np.iinfo(op[0].dtype.numpy).min))
+        return Tensor(pooled.shape, cast(pooled.expr, op[0].dtype))
     rank, x = sliding.spatial_rank(op), op[0]
     if not op.attribute("kernel_shape"):
         raise UnsupportedError("kernel_shape is missing")
@@ -91,10 +100,14 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
 @operator("GlobalAveragePool", "GlobalMaxPool", reads=Reads.MEMORY)
 def lower_global_pool(b: Builder, op: Operation) -> Tensor:
     op.require_types(DType.FLOAT32)
-    x, axes = op[0], range(2, op[0].rank)
+    return global_pool(b, op[0], averages=op.type == "GlobalAveragePool")
+
+
+def global_pool(b: Builder, x: Tensor, *, averages: bool) -> Tensor:
+    axes = range(2, x.rank)
     if not axes:
         raise UnsupportedError("the input has no spatial axis")
     _require_pixels(b, x)
-    if op.type == "GlobalAveragePool":
+    if averages:
         return mean(b, x, axes)
     return b.reduce("max", sliding.without_nan(x), axes)

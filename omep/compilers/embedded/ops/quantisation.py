@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
-from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
-from omep.compilers.embedded.ir.expr import Expr
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus
+from omep.compilers.embedded.ir.expr import Compute, Expr, loads
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.narrow import BYTES, Quantised, integer_product
 from omep.compilers.embedded.ops.products import matmul, with_vectors_as_matrices
@@ -51,8 +51,23 @@ def rounded(x: Tensor, zero: Expr, dtype: DType) -> Tensor:
     low, high = compute("sub", limits.min, offset), compute("sub", limits.max, offset)
     above = compute("where", compute("less", low, x.expr), x.expr, low)
     within = compute("where", compute("less", above, high), above, high)
-    whole = compute("add", cast(compute("round", within), DType.INT32), zero)
-    return Tensor(x.shape, cast(whole, dtype))
+    return Tensor(x.shape, nearest_plus(within, zero, dtype))
+
+
+def _in_steps(b: Builder, x: Tensor, step: Expr) -> Tensor:
+    """``x / step``. As in ORT, the sums of an integer product take all their scales at once."""
+    value, bias = x.expr, None
+    if isinstance(value, Compute) and value.op == "add":
+        value, bias = value.children
+    match value:
+        case Compute(op="mul", children=(Compute(op="cast", children=(sums,)) as real, scale)):
+            parts = [part for part in (scale, bias) if part]
+            is_product = any(load.dtype == DType.INT32 for load in loads(sums))
+            is_by_column = len(step.axes.union(*(part.axes for part in parts))) <= 1
+            if is_product and is_by_column and not Quantised.behind(Tensor(x.shape, value)):
+                terms = [b.in_memory(x.part(compute("div", part, step))).expr for part in parts]
+                return Tensor(x.shape, compute("fma" if bias else "mul", real, *terms))
+    return x.map("div", step)
 
 
 def quantise(b: Builder, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -60,7 +75,7 @@ def quantise(b: Builder, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     if scale.count != 1 or zero.dtype not in BYTES:
         raise UnsupportedError("the result has several scales, or is not of bytes")
     into = quantised(b, x, scale, zero, 0)
-    return rounded(x.map("div", into.scale), into.zero, zero.dtype)
+    return rounded(_in_steps(b, x, into.scale), into.zero, zero.dtype)
 
 
 def _as_declared(b: Builder, op: Operation) -> Quantised:
@@ -75,7 +90,7 @@ def lower_quantize(b: Builder, op: Operation) -> Tensor:
     if dtype not in _INTEGERS or op.attribute("precision", 0) not in (0, DType.FLOAT32):
         raise UnsupportedError("the result's type or the precision is not supported")
     into = _as_declared(b, op)
-    return rounded(op[0].map("div", into.scale), into.zero, DType(dtype))
+    return rounded(_in_steps(b, op[0], into.scale), into.zero, DType(dtype))
 
 
 @operator("DequantizeLinear")

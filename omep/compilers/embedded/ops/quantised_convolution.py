@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops import sliding
@@ -44,4 +44,5 @@ def lower_qlinear_conv(b: Builder, op: Operation) -> Tensor:
         scale = b.elementwise(lambda a, c: compute("mul", a, c), b.reshape(op[1], ()), op[4])
         bias = quantised(b, bias, scale, None, 0).real
     real = lower_conv(b, replace(op, inputs=(x.real, weights.real, bias)))
+    b.gain += storing_cost(real)
     return quantise(b, real, op[6], op[7])

@@ -8,6 +8,7 @@ from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.passes.attention import fuse_attention
 from omep.compilers.embedded.passes.copies import write_products_in_place
 from omep.compilers.embedded.passes.epilogues import fuse_epilogues
+from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
 from omep.compilers.embedded.passes.preparation import split_off_preparation
@@ -20,6 +21,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_attention,
     remove_dead_steps,
     expand_softmax,
+    join_idioms,
     call_gemm,
     shape_loops,
     fuse_epilogues,

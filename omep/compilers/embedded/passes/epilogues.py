@@ -39,23 +39,25 @@ def _fused(call: Call, loop: Loop) -> Call | None:
         return None
     (result,) = call.targets()
     own = [load for load in loads(loop.value.expr) if load.buffer is result.buffer]
-    if (
-        own != [view(result.buffer, loop.value.shape).expr]
-        or loop.target.count != result.count
-        or loop.value.dtype.numpy.itemsize != result.dtype.numpy.itemsize
-    ):
+    if own != [view(result.buffer, loop.value.shape).expr] or loop.target.count != result.count:
         return None
     *rows, last = loop.value.shape
     runs = sym.exact_quotient(last, call.columns)
     if runs is None:
         return None
-    matrix = loop.target.reshaped((sym.product(rows) * runs, call.columns))
-    if matrix is None or not matrix.has_unit_stride(1):
-        return None
-    if not (loop.target.covers_buffer or call.takes_row_stride):
-        return None
     value = loop.value.regrouped([*rows, runs, call.columns])
     expr = rewrite(value.expr, lambda node: Tile(node.dtype) if _reads(node, result) else None)
+    matrix = loop.target.reshaped((sym.product(rows) * runs, call.columns))
+    if (
+        matrix is None
+        or not matrix.has_unit_stride(1)
+        or not (loop.target.covers_buffer or call.takes_row_stride)
+        or loop.value.dtype.numpy.itemsize != result.dtype.numpy.itemsize
+    ):
+        if not call.hands_over:
+            return None
+        finish = epilogue(Tensor(value.shape, expr), loop.target.regrouped(value.shape))
+        return Call(call.kernel, _without_result(call.fields) | {"epilogue": finish})
     fields = _writing_to(matrix, call.fields)
     if expr is Tile(result.dtype):
         return Call(call.kernel, fields)
@@ -79,9 +81,17 @@ def _writing_to(matrix: Tensor, fields: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(field, Out):
             at = Strided(matrix.load.at.offset, field.tensor.strides, 0)
             changed[name] = Out(Tensor(field.tensor.shape, Load(matrix.buffer, at, None)))
-        elif name == "out_pixel" and matrix.shape[0] != 1:
+        elif name in ("out_pixel", "c_row") and matrix.shape[0] != 1:
             changed[name] = matrix.strides[0]
     return changed
+
+
+def _without_result(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_result(field) if isinstance(field, Mapping) else field
+        for name, field in fields.items()
+        if not isinstance(field, Out)
+    }
 
 
 def _reads(node: object, result: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.ir.calls import batch_field, pack, unit_strides
+from omep.compilers.embedded.ir.crossing import CrossedWeights, is_worth_crossing
 from omep.compilers.embedded.ir.steps import Call, Loop, MatMul, Out, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.passes.preparation import constant_buffers
@@ -16,6 +17,7 @@ _FEW_COLUMNS = 3
 def call_gemm(program: Program, target: Target) -> None:
     constant = constant_buffers(program)
     packs: dict[Tensor, Tensor] = {}
+    crossed: dict[Tensor, CrossedWeights] = {}
     replacements: dict[Step, list[Step]] = {}
     for step in program.steps:
         if not isinstance(step, MatMul):
@@ -27,6 +29,12 @@ def call_gemm(program: Program, target: Target) -> None:
         is_shared = all(stride == 0 for stride in b.strides[:-2])
         is_narrow = sym.highest(b.shape[-1]) <= _FEW_COLUMNS
         is_packed = is_constant and is_shared and not is_narrow
+        if is_packed and c.rank == 2 and is_worth_crossing(c.shape[0], matrix, target):
+            if matrix not in crossed:
+                crossed[matrix] = CrossedWeights.of(matrix, target)
+                steps.append(crossed[matrix].preparation)
+            steps.append(crossed[matrix].product(a, c))
+            continue
         if is_packed:
             if matrix not in packs:
                 packs[matrix], packing = pack(matrix, target.panel)

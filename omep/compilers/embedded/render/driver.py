@@ -154,7 +154,7 @@ class Driver:
                     f"(void *)({self.pointer(value.tensor if isinstance(value, Out) else value)})"
                 )
             case Epilogue():
-                return self.closure(value.value, None)
+                return self.closure(value.value, value.target)
             case tuple():
                 return self.array(value)
             case float():

@@ -24,6 +24,7 @@ _OPERATIONS = {
     "floor": "__builtin_elementwise_floor({0})",
     "ceil": "__builtin_elementwise_ceil({0})",
     "round": "__builtin_elementwise_roundeven({0})",
+    "round_small": "({0} + ROUNDER) - ROUNDER",
     "fma": "{0} * {1} + {2}",
     "less": "TRUTH({0} < {1})",
     "less_equal": "TRUTH({0} <= {1})",
@@ -38,7 +39,7 @@ _OPERATIONS = {
 }
 
 #: Functions of ``kernels/functions.h`` for float32. Everything else is libm's, lane by lane.
-_VECTOR_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "erf", "tanh"})
+_VECTOR_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "erf", "tanh", "gelu"})
 
 
 def element_type(dtype: DType) -> str:
@@ -77,6 +78,8 @@ def operation(node: Compute, operands: list[str]) -> str:
     name = element_type(source)
     if node.op == "cast":
         return _cast(operands[0], source, node.dtype)
+    if node.op == "quantised":
+        return "CONVERT((vi32)({} + ROUNDER) + {}, {})".format(*operands, vector_type(node.dtype))
     if node.op == "bitcast":
         return f"({vector_type(node.dtype)}){operands[0]}"
     if node.op in _OPERATIONS:

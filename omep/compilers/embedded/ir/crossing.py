@@ -1,0 +1,57 @@
+"""Calls of the crossed product, which ``kernels/crossed.h`` explains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omep.compilers.embedded.ir.calls import pack
+from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
+
+#: As in ``kernels/crossed.h`` and ``kernels/crossed.c``.
+_ROUND, _FEWEST_ROWS = 8, 30
+#: Each row and each column has work of its own, which a smaller matrix does not repay.
+_LEAST_SIDE, _LEAST_WEIGHTS = 64, 96 * 96
+
+
+def is_worth_crossing(rows: Size, weights: Tensor, target: Target) -> bool:
+    depth, columns = map(sym.hint, weights.shape)
+    return (
+        target.crosses_products
+        and sym.highest(rows) >= _FEWEST_ROWS
+        and depth % _ROUND == 0
+        and min(depth, columns) >= _LEAST_SIDE
+        and depth * columns >= _LEAST_WEIGHTS
+    )
+
+
+@dataclass(frozen=True)
+class CrossedWeights:
+    packed: Tensor
+    notes: Tensor
+    #: The step that fills both.
+    preparation: Call
+
+    @classmethod
+    def of(cls, matrix: Tensor, target: Target) -> CrossedWeights:
+        packed, packing = pack(matrix, target.panel)
+        panels, depth, panel = packed.shape
+        notes = empty(matrix.dtype, (panel + depth + 2 * panels * panel,))
+        fields = {"matrix": packing.fields, "notes": Out(notes)}
+        return cls(packed, notes, Call("crossed_weights", fields))
+
+    def product(self, a: Tensor, c: Tensor) -> Call:
+        """Of two matrices with contiguous rows."""
+        (rows, depth), columns = a.shape, c.shape[1]
+        product: Mapping[str, Any] = {
+            **{"batches": 1, "rows": rows, "columns": columns, "depth": depth},
+            **{"a": a, "a_row": a.strides[0], "b": self.packed, "b_is_packed": True},
+            **{"c": Out(c), "c_row": c.strides[0]},
+        }
+        fields = {"product": product, "notes": self.notes}
+        return Call("crossed", fields, columns if c.covers_buffer else None, takes_row_stride=True)

@@ -1,0 +1,15 @@
+/* Packs and scales the weights of a crossed product, and judges whether they suit it. */
+#ifndef OMEP_CROSSED_WEIGHTS_H
+#define OMEP_CROSSED_WEIGHTS_H
+
+#include "crossed.h"
+#include "pack.h"
+
+typedef struct {
+  omep_pack_args matrix;
+  float *notes;
+} omep_crossed_weights_args;
+
+int omep_crossed_weights(omep_runtime *rt, const omep_crossed_weights_args *args);
+
+#endif
