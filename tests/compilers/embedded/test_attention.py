@@ -183,3 +183,14 @@ def test_long_sequences_gather_heads_that_lie_side_by_side(machine):
     result = attend(op("MatMul", q, op("Transpose", k, perm=[0, 2, 3, 1])), v)
     assert calls([result], "attention") == 1
     check([result], machine=machine)
+
+
+def test_blocks_of_keys_that_no_query_sees(machine):
+    """They are passed over, first, last or between others, unless a value is not finite."""
+    q, k, v = (random(2, 300, 8, seed=seed) for seed in range(3))
+    faulty = v.copy()
+    faulty[0, 299, 1], faulty[1, 150, 2] = INF, NAN
+    distances = np.arange(300)[:, None] - np.arange(300)
+    windows = [distances >= 0, abs(distances) < 20, abs(distances - 150) > 140]
+    scores = op("Where", fed(*windows, windows[0]), scores_of(fed(q), fed(k)), number(-INF))
+    check([attend(scores, fed(v, v, v, faulty))], machine=machine)

@@ -2,16 +2,15 @@
  * lanes, and K and V are used where they lie: only Q and the result are rearranged. */
 #include "attention.h"
 
-#include "strip.h"
+#include "scores.h"
 #include "transpose.h"
 
-/* A block of scores stays in the L1 cache. */
-#define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 3 * PANEL)
-#define BLOCK_KEYS (PANEL >= 32 ? 72 : 96)
 /* Fewer queries would leave most lanes idle, so each is worked on alone, with keys in the lanes. */
 #define FEW_QUERIES (LANES / 4)
 #define QUERIES_WORTH_GATHERING 384
 #define KEYS_FOR_ONE_QUERY 512
+#define BLOCK_VECTORS (BLOCK_QUERIES / LANES)
+#define EXP_WAYS 2
 #define LOWEST_FLOAT (-__FLT_MAX__)
 
 typedef struct {
@@ -80,82 +79,104 @@ INLINE vf32 normalised(const omep_attention_args *t, vf32 weighted, vf32 total) 
   return t->nan_is_zero ? (total > 0.f ? result : 0.f) : result;
 }
 
-static void multiply_all(omep_strip strip, int64_t rows, int64_t columns) {
-  for (int64_t height; rows > 0; rows -= height) {
-    height = strip_rows(rows);
-    omep_strip_strided(&strip, height, columns);
-    strip.a += height * strip.a_row;
-    strip.c += height * strip.c_row;
-  }
-}
-
-/* Turns one vector of queries' scores into weights, and returns what earlier sums shrink by. */
-INLINE vf32 weigh(float *scores, int64_t width, int64_t keys, vf32 *peak, vf32 *total) {
-  vf32 peaks[4] = {*peak, *peak, *peak, *peak};
+INLINE vf32 highest_of(const float *scores, int64_t row, int64_t keys, vf32 peak) {
+  vf32 peaks[4] = {peak, peak, peak, peak};
   int64_t key = 0;
   ROLLED for (; key + 4 <= keys; key += 4) {
     UNROLL for (int i = 0; i < 4; i++) {
-      peaks[i] = larger(load_f32(scores + (key + i) * width, LANES), peaks[i]);
+      peaks[i] = larger(load_f32(scores + (key + i) * row, LANES), peaks[i]);
     }
   }
-  ROLLED for (; key < keys; key++) peaks[0] = larger(load_f32(scores + key * width, LANES), peaks[0]);
-  const vf32 highest = larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+  ROLLED for (; key < keys; key++) peaks[0] = larger(load_f32(scores + key * row, LANES), peaks[0]);
+  return larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+}
 
+/* Turns a column of scores into weights, and returns their sum. */
+INLINE vf32 weigh(float *scores, int64_t row, int64_t keys, vf32 highest) {
   vf32 sum = 0.f;
-  _Pragma("clang loop unroll_count(2)") for (key = 0; key < keys; key++) {
-    const vf32 weight = exp_nonpositive_f32(load_f32(scores + key * width, LANES) - highest);
-    store_f32(scores + key * width, LANES, weight);
+  int64_t key = 0;
+  ROLLED for (; key + EXP_WAYS <= keys; key += EXP_WAYS, scores += EXP_WAYS * row) {
+    vf32 x[EXP_WAYS];
+    UNROLL for (int i = 0; i < EXP_WAYS; i++) x[i] = load_f32(scores + i * row, LANES) - highest;
+    exp_nonpositive_each(x, EXP_WAYS);
+    UNROLL for (int i = 0; i < EXP_WAYS; i++) store_f32(scores + i * row, LANES, x[i]);
+    UNROLL for (int i = 1; i < EXP_WAYS; i++) x[0] += x[i];
+    sum += x[0];
+  }
+  ROLLED for (; key < keys; key++, scores += row) {
+    const vf32 weight = exp_nonpositive_f32(load_f32(scores, LANES) - highest);
+    store_f32(scores, LANES, weight);
     sum += weight;
   }
-  const vf32 shrink = exp_nonpositive_f32(*peak - highest);
-  *peak = highest;
-  *total = *total * shrink + sum;
-  return shrink;
+  return sum;
+}
+
+static bool are_finite(const float *from, int64_t row, int64_t rows, int64_t size) {
+  vbool faults = 0;
+  for (; rows > 0; rows--, from += row) {
+    FOR_VECTORS(i, 0, size, faults |= ~(__builtin_elementwise_abs(load_f32(from + i, n)) < INFINITY);)
+  }
+  return !__builtin_reduce_or(faults);
+}
+
+static void lay_out_queries(float *q, const omep_attention_args *t, const attention_block *block) {
+  const int64_t width = round_up(block->queries, LANES);
+  for (int64_t i = 0; width > block->queries && i < t->head_size; i++) {
+    store_f32(q + i * BLOCK_QUERIES + width - LANES, LANES, 0.f);
+  }
+  omep_transpose_block(q, BLOCK_QUERIES, block->q, t->q_row, block->queries, t->head_size);
+  const vf32 scale = t->scale;
+  for (float *row = q, *end = q + t->head_size * BLOCK_QUERIES; row < end; row += BLOCK_QUERIES) {
+    FOR_WHOLE_VECTORS(i, 0, width, store_f32(row + i, n, load_f32(row + i, n) * scale);)
+  }
 }
 
 static void attend_many(const void *context, int64_t unit) {
-  const omep_attention_args *t = ((const attention_plan *)context)->args;
-  const attention_block block = block_at(context, unit);
-  const int64_t width = round_up(block.queries, LANES), vectors = width / LANES;
-  float q[t->head_size * width] ALIGNED, weighted[t->value_size * width] ALIGNED;
+  const attention_plan *plan = context;
+  const omep_attention_args *t = plan->args;
+  const attention_block block = block_at(plan, unit);
+  float q[t->head_size * BLOCK_QUERIES] ALIGNED, weighted[t->value_size * BLOCK_QUERIES] ALIGNED;
   float scores[BLOCK_KEYS * BLOCK_QUERIES] ALIGNED;
-  vf32 peak[BLOCK_QUERIES / LANES], total[BLOCK_QUERIES / LANES];
-
-  if (width > block.queries) __builtin_memset(q, 0, sizeof q);
-  omep_transpose_block(q, width, block.q, t->q_row, block.queries, t->head_size);
-  FOR_WHOLE_VECTORS(i, 0, t->head_size * width, store_f32(q + i, n, load_f32(q + i, n) * t->scale);)
-  for (int64_t v = 0; v < vectors; v++) peak[v] = LOWEST_FLOAT, total[v] = 0.f;
+  vf32 peak[BLOCK_VECTORS], total[BLOCK_VECTORS], shrink[BLOCK_VECTORS], share[BLOCK_VECTORS];
+  omep_score_block s = {ceil_div(block.queries, LANES), .k_row = block.k_row, .v_row = block.v_row,
+                        t->head_size, t->value_size, q, scores, weighted};
+  lay_out_queries(q, t, &block);
+  for (int64_t v = 0; v < s.vectors; v++) peak[v] = LOWEST_FLOAT, total[v] = 0.f;
 
   const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, TILE_ROWS);
   for (int64_t key = 0; key < t->keys; key += block_keys) {
-    const int64_t keys = min_size(block_keys, t->keys - key);
-    multiply_all((omep_strip){.a = block.k + key * block.k_row, .a_row = block.k_row, .a_step = 1,
-                              .b = q, .b_step = width, .b_panel = PANEL,
-                              .c = scores, .c_row = width, .depth = t->head_size},
-                 keys, width);
-    omep_finish(&t->adjust_across_queries, scores, width, block.softmax_position * t->keys + key,
-                keys, block.query, block.queries);
-    for (int64_t v = 0; v < vectors; v++) {
-      const vf32 shrink = weigh(scores + v * LANES, width, keys, &peak[v], &total[v]);
-      ROLLED for (int64_t i = 0; key > 0 && i < t->value_size; i++) {
-        float *sums = weighted + i * width + v * LANES;
-        store_f32(sums, LANES, load_f32(sums, LANES) * shrink);
-      }
+    s.keys = min_size(block_keys, t->keys - key);
+    s.k = block.k + key * block.k_row, s.v = block.v + key * block.v_row;
+    const bool is_last = key + s.keys == t->keys;
+    omep_score(&s);
+    omep_finish(&t->adjust_across_queries, scores, BLOCK_QUERIES,
+                block.softmax_position * t->keys + key, s.keys, block.query, block.queries);
+    vbool has_weight = 0;
+    for (int64_t v = 0; v < s.vectors; v++) {
+      const int64_t query = v * LANES;
+      const vf32 highest = highest_of(scores + query, BLOCK_QUERIES, s.keys, peak[v]);
+      const vf32 sum = weigh(scores + query, BLOCK_QUERIES, s.keys, highest);
+      shrink[v] = exp_nonpositive_f32(peak[v] - highest);
+      peak[v] = highest, total[v] = total[v] * shrink[v] + sum;
+      share[v] = 1.f / total[v];
+      has_weight |= (sum != 0.f) & (lane_numbers() < (int)(block.queries - query));
     }
-    multiply_all((omep_strip){.a = block.v + key * block.v_row, .a_row = 1, .a_step = block.v_row,
-                              .b = scores, .b_step = width, .b_panel = PANEL,
-                              .c = weighted, .c_row = width, .depth = keys, .accumulate = key > 0},
-                 t->value_size, width);
+    /* Keys that are masked for all these queries add nothing, unless it is 0 times infinity. */
+    if (key > 0 && !__builtin_reduce_or(has_weight) && are_finite(s.v, s.v_row, s.keys, s.value_size)) {
+      if (!is_last) continue;
+      s.keys = 0;
+    }
+    omep_weigh_values(&s, key > 0 ? shrink : 0, is_last ? share : 0);
   }
 
-  for (int64_t v = 0; v < vectors; v++) {
-    const vf32 sum = total[v];
+  for (int64_t v = 0; t->nan_is_zero && v < s.vectors; v++) {
+    if (__builtin_reduce_and(total[v] > 0.f)) continue;
     ROLLED for (int64_t i = 0; i < t->value_size; i++) {
-      float *sums = weighted + i * width + v * LANES;
-      store_f32(sums, LANES, normalised(t, load_f32(sums, LANES), sum));
+      float *sums = weighted + i * BLOCK_QUERIES + v * LANES;
+      store_f32(sums, LANES, total[v] > 0.f ? load_f32(sums, LANES) : 0.f);
     }
   }
-  omep_transpose_block(block.out, t->out_row, weighted, width, t->value_size, block.queries);
+  omep_transpose_block(block.out, t->out_row, weighted, BLOCK_QUERIES, t->value_size, block.queries);
 }
 
 static void attend_one(const void *context, int64_t unit) {
@@ -179,12 +200,9 @@ static void attend_one(const void *context, int64_t unit) {
     /* Pad to whole vectors, and let `weigh` take each lane for a query of its own. */
     const int64_t vectors = ceil_div(keys, LANES);
     for (int64_t key = keys; key < vectors * LANES; key++) scores[key] = -INFINITY;
-    vf32 highest = peak;
-    FOR_WHOLE_VECTORS(i, 0, vectors * LANES, highest = larger(load_f32(scores + i, n), highest);)
-    highest = ACROSS_LANES(larger, highest);
+    const vf32 highest = ACROSS_LANES(larger, highest_of(scores, LANES, vectors, peak));
     const vf32 shrink = exp_nonpositive_f32(peak - highest);
-    peak = highest, total *= shrink;
-    weigh(scores, LANES, vectors, &peak, &total);
+    peak = highest, total = total * shrink + weigh(scores, LANES, vectors, highest);
 
     FOR_VECTORS(i, 0, t->value_size, {
       store_f32(weighted + i, LANES, load_f32(weighted + i, LANES) * shrink);

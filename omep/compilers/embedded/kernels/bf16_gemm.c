@@ -3,7 +3,6 @@
 #include "dots.h"
 
 #define STRIP_NAME omep_bf16_strip
-#define STRIP_IS_PACKED true
 #define MULTIPLY_ADD(sum, a, b) dot_bf16(sum, (vi32)(a), (vi32)(b))
 #include "strip_template.h"
 

@@ -3,7 +3,6 @@
 #include "dots.h"
 
 #define STRIP_NAME omep_byte_strip
-#define STRIP_IS_PACKED true
 #define MULTIPLY_ADD(sum, a, b) (vf32) dot_bytes((vi32)(sum), (vi32)(a), (vi32)(b))
 #define ADD(a, b) (vf32)((vi32)(a) + (vi32)(b))
 #include "strip_template.h"

@@ -39,15 +39,21 @@ INLINE vf32 exp_f32(vf32 x) {
   return power * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
 }
 
-/* For softmax: x is at most 0, and results too small to be normal become 0. */
-INLINE vf32 exp_nonpositive_f32(vf32 x) {
-  x = max_f32(x, -88.f);
-  const vf32 rounded = x * LOG2_E + (ROUNDER + 127);
-  const vf32 whole = rounded - (ROUNDER + 127), rest = x * LOG2_E - whole;
-  const vf32 power = POLYNOMIAL(rest, 1.326472727e-3f, 9.671513055e-3f, 5.550733747e-2f,
-                                2.402224208e-1f, 6.931469776e-1f, 1.f);
-  return power * (vf32)((vi32)rounded << 23);
+/* For softmax: x is at most 0, and results too small to be normal become 0. Up to four vectors go
+ * through each step together, which hides the steps' latency. */
+INLINE void exp_nonpositive_each(vf32 *x, int count) {
+  const float coefficients[] = {9.671513055e-3f, 5.550733747e-2f, 2.402224208e-1f, 6.931469776e-1f, 1.f};
+  vf32 rounded[4], power[4];
+#define EACH UNROLL for (int i = 0; i < count; i++)
+  EACH x[i] = max_f32(x[i], -88.f);
+  EACH rounded[i] = x[i] * LOG2_E + (ROUNDER + 127);
+  EACH x[i] = x[i] * LOG2_E - (rounded[i] - (ROUNDER + 127)), power[i] = 1.326472727e-3f;
+  UNROLL for (int term = 0; term < 5; term++) EACH power[i] = power[i] * x[i] + coefficients[term];
+  EACH x[i] = power[i] * (vf32)((vi32)rounded[i] << 23);
+#undef EACH
 }
+
+INLINE vf32 exp_nonpositive_f32(vf32 x) { return exp_nonpositive_each(&x, 1), x; }
 
 INLINE vf32 log_f32(vf32 x) {
   const vbool subnormal = x < 0x1p-126f;

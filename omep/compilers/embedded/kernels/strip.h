@@ -13,12 +13,12 @@
 #define STEPS_PER_PREFETCH (PANEL > 16 ? 1 : 2)
 
 typedef struct {
-  /* A(row, k) is a[row * a_row + k * a_step]. */
+  /* A(row, k) is a[row * a_row + k]. */
   const float *a;
-  int64_t a_row, a_step;
-  /* B(k, column) of a panel is b[panel * b_panel + k * b_step + column]. Whole vectors are read. */
+  int64_t a_row;
+  /* B(k, column) of a panel is b[panel * b_panel + k * PANEL + column]. Whole vectors are read. */
   const float *b;
-  int64_t b_step, b_panel;
+  int64_t b_panel;
   float *c;
   int64_t c_row;
   int64_t depth;
@@ -37,10 +37,21 @@ typedef struct {
 
 /* `rows` is from 1 to TILE_ROWS. */
 typedef void omep_strip_function(const omep_strip *strip, int64_t rows, int64_t columns);
-/* For a_step 1 and b_step PANEL. */
 omep_strip_function omep_strip_packed;
-/* For any steps. It does not prefetch. It is built with attention, its only user. */
-omep_strip_function omep_strip_strided;
+
+/* Calls function(arguments, rows, vectors), such that the last two are constants. */
+#define WITH_TILE(rows, vectors, ...)                                                             \
+  switch ((rows) * 4 + (vectors)) {                                                               \
+    TILE_CASES(1, __VA_ARGS__) TILE_CASES(2, __VA_ARGS__) TILE_CASES(3, __VA_ARGS__)              \
+    TILE_CASES(4, __VA_ARGS__) TILE_CASES(5, __VA_ARGS__) TILE_CASES(6, __VA_ARGS__)              \
+    TILE_CASES(7, __VA_ARGS__) TILE_CASES(8, __VA_ARGS__)                                         \
+  }
+#define TILE_CASES(height, ...)                                                                   \
+  TILE_CASE(height, 1, __VA_ARGS__) TILE_CASE(height, 2, __VA_ARGS__) TILE_CASE(height, 3, __VA_ARGS__)
+#define TILE_CASE(height, width, function, ...)                                                   \
+  case height * 4 + width:                                                                        \
+    if (height <= TILE_ROWS && width <= TILE_VECTORS) function(__VA_ARGS__, height, width);       \
+    break;
 
 /* The height of the next strip, such that none is left with too few rows to hide latency. */
 INLINE int64_t strip_rows(int64_t left) {

@@ -1,18 +1,9 @@
 /* Makes the omep_strip_function STRIP_NAME from multiply_tiles(strip, panels, rows, vectors), with
  * a copy for each size of tile. ADD adds two vectors of results. */
 
-#define TILE_CASE(height, width)                                                                  \
-  case height * 4 + width:                                                                        \
-    if (height <= TILE_ROWS && width <= TILE_VECTORS) multiply_tiles(strip, panels, height, width); \
-    break;
-#define TILE_CASES(height) TILE_CASE(height, 1) TILE_CASE(height, 2) TILE_CASE(height, 3)
-
 static __attribute__((noinline)) void multiply(const omep_strip *strip, int64_t panels,
                                                int64_t rows, int64_t vectors) {
-  switch (rows * 4 + vectors) {
-    TILE_CASES(1) TILE_CASES(2) TILE_CASES(3) TILE_CASES(4)
-    TILE_CASES(5) TILE_CASES(6) TILE_CASES(7) TILE_CASES(8)
-  }
+  WITH_TILE(rows, vectors, multiply_tiles, strip, panels)
 }
 
 static __attribute__((noinline)) void multiply_last_panel(omep_strip last, int64_t panel,
