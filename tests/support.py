@@ -66,6 +66,11 @@ def random(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def integers(dtype, *shape, seed=0, bits=8):
+    low = 0 if dtype == np.uint8 else -(2 ** (bits - 1))
+    return np.random.default_rng([seed, *shape]).integers(low, low + 2**bits, shape).astype(dtype)
+
+
 def int64(*values):
     return np.array(values, np.int64)
 

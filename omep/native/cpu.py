@@ -39,9 +39,11 @@ _KERNEL_NAMES = {
 class Cpu:
     arch: str
     features: frozenset[str] = frozenset()
-    #: Whether it adds vectors while all its multipliers are busy. Code that counts on this runs on
-    #: any CPU with the same features, so it is no part of the identity.
+    # Code that counts on these two also runs without them, so they are no part of the identity.
+    #: Whether it adds vectors while all its multipliers are busy.
     has_spare_adders: bool = field(default=False, compare=False)
+    #: Whether it has Intel's matrix unit.
+    has_amx: bool = field(default=False, compare=False)
 
     @property
     def vector_bytes(self) -> int:
@@ -112,7 +114,8 @@ def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
     if arch == "aarch64":
         return Cpu(arch, found & {"dotprod", "i8mm", "bf16"} | {"neon"})
     if arch == "x86_64" and found >= _AVX512:
-        return Cpu(arch, _AVX512 | found & {"avxvnni", "avx512vnni", "avx512bf16"})
+        features = _AVX512 | found & {"avxvnni", "avx512vnni", "avx512bf16"}
+        return Cpu(arch, features, has_amx=found >= {"amx_tile", "amx_int8", "amx_bf16"})
     if arch == "x86_64" and found >= _AVX2:
         return Cpu(arch, _AVX2 | found & {"avxvnni"}, _is_zen_3_or_later(cpuinfo))
     return Cpu(arch)

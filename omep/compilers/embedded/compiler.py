@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from omep.compilers.embedded.target import CHOICES, Target
+from omep.compilers.embedded.target import Target
 from omep.compilers.interface import Compiler, Survey
 from omep.compilers.manifest import Manifest
 from omep.errors import OmepWarning
@@ -51,7 +51,7 @@ class EmbeddedCompiler(Compiler):
         return digest(_own_source(), toolchain_identity(), *facts)
 
     def choices(self) -> Mapping[str, Sequence[str]]:
-        return CHOICES
+        return self._target.useful_choices()
 
     def survey(self, graph: Graph) -> Survey:
         from omep.compilers.embedded.pipeline import survey

@@ -13,6 +13,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "gemm_block_depth": ("auto", "256", "512", "1024"),
     "winograd": ("auto", "off"),
     "crossed_products": ("auto", "off"),
+    "amx": ("auto", "off"),
 }
 
 
@@ -69,6 +70,16 @@ class Target:
             is_wanted and "avx2" in self.cpu.features and (self.lanes, self.tile_vectors) == (8, 2)
         )
 
+    @property
+    def uses_amx(self) -> bool:
+        is_able = self.cpu.has_amx and self.has_byte_dots and self.lanes == 16
+        return is_able and self.choices.get("amx", "auto") == "auto"
+
+    def useful_choices(self) -> Mapping[str, tuple[str, ...]]:
+        """Those that make a difference on this CPU."""
+        matters = {"crossed_products": self.cpu.has_spare_adders, "amx": self.cpu.has_amx}
+        return {name: values for name, values in CHOICES.items() if matters.get(name, True)}
+
     def _number(self, choice: str, default: int) -> int:
         value = self.choices.get(choice, "auto")
         return default if value == "auto" else int(value)
@@ -83,5 +94,9 @@ class Target:
             "TILE_VECTORS": self.tile_vectors,
             "BLOCK_BYTES": block_kib * 1024,
             "BLOCK_DEPTH": self._number("gemm_block_depth", 512 if self.tile_rows == 8 else 768),
+            # 2 is a test double.
+            "AMX": 2 if self.choices.get("amx") == "emulated" else int(self.uses_amx),
+            # Where there is AMX, the vector form of bf16 is no faster than float32.
+            "BF16_ATTENTION": int(self.multiplies_in_bf16 and not self.cpu.has_amx),
         }
         return *self.cpu.flags, *(f"-DOMEP_{name}={size}" for name, size in sizes.items())

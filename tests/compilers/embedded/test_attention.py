@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from omep.native.cpu import host_cpu
+from omep.provider.tuning import trial
 from tests.compilers.embedded.expressions import (
     INF,
     NAN,
@@ -13,6 +15,7 @@ from tests.compilers.embedded.expressions import (
     fed,
     follows_recent_ort,
     number,
+    on_this_cpu,
     op,
     refusals,
 )
@@ -194,3 +197,20 @@ def test_blocks_of_keys_that_no_query_sees(machine):
     windows = [distances >= 0, abs(distances) < 20, abs(distances - 150) > 140]
     scores = op("Where", fed(*windows, windows[0]), scores_of(fed(q), fed(k)), number(-INF))
     check([attend(scores, fed(v, v, v, faulty))], machine=machine)
+
+
+@pytest.mark.parametrize("geometry", ["8x16", "16x32"])
+def test_bf16_comes_close_at_every_edge(geometry):
+    """The dot-product instruction is emulated, unless the host has it."""
+
+    def in_bf16(proto):
+        with trial((("geometry", geometry), ("bf16", "emulated"))):
+            return on_this_cpu(proto, precision="bf16")
+
+    (q, k, v), mask = operands(8, 13), dynamic(*masks())
+    results = [attend(scores_of(*x[:2]), x[2]) for x in (operands(1, 1), operands(17, 48))]
+    results.append(attend(op("Where", mask, scores_of(q, k), number(-INF)), v))
+    check(results, machine=in_bf16, tolerance=1e-2)
+    if not host_cpu().has_amx:
+        with pytest.raises(AssertionError, match="Not equal"):
+            check(results, machine=in_bf16, tolerance=1e-4)

@@ -6,12 +6,11 @@ import pytest
 from omep.native.cpu import host_cpu
 from tests.compilers.embedded.expressions import Model, calls, check, fed, number, on_this_cpu, op
 
-RNG = np.random.default_rng(0)
-
 
 def spread(dtype, centre, deviation, *shape):
     limits = np.iinfo(dtype)
-    return RNG.normal(centre, deviation, shape).clip(limits.min, limits.max).astype(dtype)
+    rng = np.random.default_rng([centre, deviation, *shape])
+    return rng.normal(centre, deviation, shape).clip(limits.min, limits.max).astype(dtype)
 
 
 def test_every_length_of_run_at_every_edge():

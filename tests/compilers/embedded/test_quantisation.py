@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from omep.provider.tuning import trial
 from tests.support import (
     assert_matches_ort,
     compiled_session,
+    integers,
     model,
     node,
     ort_session,
@@ -23,16 +25,13 @@ from tests.support import (
 
 GEOMETRIES = ["host", "16x32", "4x32"]
 SHAPES = [(1, 4, 1), (3, 7, 17), (7, 33, 49), (13, 64, 100), (9, 2500, 20)]
+#: These fill the tiles of AMX, with and without something left over.
+SHAPES += [(16, 64, 16), (32, 128, 96), (49, 99, 151), (300, 70, 47), (63, 1100, 210)]
 
 
 def geometry(name, **choices):
     choices |= {} if name == "host" else {"geometry": name}
     return trial(tuple(choices.items())) if choices else contextlib.nullcontext()
-
-
-def integers(dtype, *shape, seed=0, bits=8):
-    low = 0 if dtype == np.uint8 else -(2 ** (bits - 1))
-    return np.random.default_rng([seed, *shape]).integers(low, low + 2**bits, shape).astype(dtype)
 
 
 def source_of(dump):
@@ -159,16 +158,19 @@ def to_bf16(x):
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
 
 
-@pytest.mark.parametrize("name", ["host", "16x32"])
-def test_bf16_rounds_the_inputs_and_sums_in_float32(name, tmp_path):
-    """The dot-product instruction is emulated, unless the host has it."""
+@pytest.mark.parametrize(
+    ("name", "amx"), [("host", "auto"), ("16x32", "off"), ("16x32", "emulated")]
+)
+def test_bf16_rounds_the_inputs_and_sums_in_float32(name, amx, tmp_path):
+    """The dot-product instruction is emulated, unless the host has it. So is the matrix unit."""
     feed = {f"a{i}": random(rows, depth) for i, (rows, depth, _) in enumerate(SHAPES)}
     feed["a1"][1, 2] = np.nan
     weights = {f"w{i}": random(depth, columns) for i, (_, depth, columns) in enumerate(SHAPES)}
     nodes = [node("MatMul", f"a{i} w{i}", f"y{i}") for i in range(len(SHAPES))]
     whole = model(nodes, feed, [n.output[0] for n in nodes], weights)
-    with geometry(name, bf16="emulated"):
-        session = compiled_session(whole, precision="bf16", dump_dir=tmp_path)
+    with geometry(name, bf16="emulated", amx=amx):
+        threads = 1 if amx == "emulated" else 2
+        session = compiled_session(whole, threads=threads, precision="bf16", dump_dir=tmp_path)
     assert "omep_bf16_gemm" in source_of(tmp_path)
     for got, a, w in zip(session.run(None, feed), feed.values(), weights.values(), strict=True):
         np.testing.assert_allclose(got, to_bf16(a).astype(float) @ to_bf16(w), 1e-5, 2e-4)
@@ -208,5 +210,6 @@ def test_the_dot_product_instructions_of_other_cpus_assemble(cpu, kernels, tmp_p
     constants = {"w": integers(np.int8, 40, 20), "real": random(40, 20)}
     region = from_model(model([*nodes, node("MatMul", "x real", "y")], feed, outputs, constants))
     options = parse_options({"precision": "bf16" if "bf16" in cpu else "fp32"})
-    manifest = EmbeddedCompiler(options, named_cpu(cpu)).compile(region, tmp_path, 300)
+    target = dataclasses.replace(named_cpu(cpu), has_amx="bf16" in cpu)
+    manifest = EmbeddedCompiler(options, target).compile(region, tmp_path, 300)
     assert set(manifest.details["kernels"]) - {"pack"} == kernels

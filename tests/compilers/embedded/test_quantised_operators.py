@@ -6,15 +6,9 @@ import numpy as np
 import pytest
 
 from tests.compilers.embedded.expressions import Model, calls, check, fed, number, op, source
-from tests.support import ort_session, random
+from tests.support import integers, ort_session, random
 
 contrib = functools.partial(op, domain="com.microsoft")
-RNG = np.random.default_rng(0)
-
-
-def bytes_of(dtype, *shape, bits=8):
-    low = 0 if dtype == np.uint8 else -(2 ** (bits - 1))
-    return RNG.integers(low, low + 2**bits, shape).astype(dtype)
 
 
 def check_steps(results, machine):
@@ -34,13 +28,13 @@ def check_steps(results, machine):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_orts_own_operators(dtype, machine):
     middle = 128 if dtype == np.uint8 else 0
-    x = fed(bytes_of(dtype, 2, 19, 5, 7), bytes_of(dtype, 1, 19, 3, 11))
+    x = fed(integers(dtype, 2, 19, 5, 7), integers(dtype, 1, 19, 3, 11))
     first = x, number(0.0213), number(middle - 9, dtype)
-    second = fed(bytes_of(dtype, 19, 1, 1)), number(0.0171), number(middle + 5, dtype)
+    second = fed(integers(dtype, 19, 1, 1)), number(0.0171), number(middle + 5, dtype)
     into = number(0.0371), number(middle + 3, dtype)
-    matrix = fed(bytes_of(dtype, 9, 70)), *first[1:]
-    weights = bytes_of(np.int8, 40, 70, bits=7), abs(random(40)) / 900, np.zeros(40, np.int8)
-    bias = RNG.integers(-9000, 9000, 40).astype(np.int32)
+    matrix = fed(integers(dtype, 9, 70)), *first[1:]
+    weights = integers(np.int8, 40, 70, bits=7), abs(random(40)) / 900, np.zeros(40, np.int8)
+    bias = integers(np.int32, 40, bits=14)
     results = [contrib(name, *first, *second, *into) for name in ("QLinearAdd", "QLinearMul")]
     results += [
         contrib("QLinearAdd", *first, *second, into[0]),
@@ -59,8 +53,8 @@ def residual_block():
         step = number(scale), number(zero, np.uint8)
         return op("DequantizeLinear", op("QuantizeLinear", x, *step), *step)
 
-    filters = bytes_of(np.int8, 72, 72, 3, 3, bits=7), abs(random(72)) / 9000, np.zeros(72, np.int8)
-    x = fed(bytes_of(np.uint8, 2, 72, 9, 7), bytes_of(np.uint8, 1, 72, 1, 3))
+    filters = integers(np.int8, 72, 72, 3, 3, bits=7), abs(random(72)) / 9000, np.zeros(72, np.int8)
+    x = fed(integers(np.uint8, 2, 72, 9, 7), integers(np.uint8, 1, 72, 1, 3))
     # ORT gives each reader a DequantizeLinear of its own.
     x, skip = (op("DequantizeLinear", x, number(0.0213), number(120, np.uint8)) for _ in range(2))
     y = op("Conv", x, op("DequantizeLinear", *filters, axis=0), random(72), pads=[1] * 4)

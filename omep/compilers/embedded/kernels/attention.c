@@ -2,6 +2,7 @@
  * lanes, and K and V are used where they lie: only Q and the result are rearranged. */
 #include "attention.h"
 
+#include "dots.h"
 #include "scores.h"
 #include "transpose.h"
 
@@ -28,6 +29,10 @@ typedef struct {
   float *out;
 } attention_block;
 
+INLINE int64_t gathered_words(const omep_attention_args *t) {
+  return t->keys * ceil_div(t->head_size, PER_WORD) + ceil_div(t->keys, PER_WORD) * t->value_size;
+}
+
 static attention_block block_in_place(const attention_plan *plan, int64_t unit) {
   const omep_attention_args *t = plan->args;
   const int64_t batch = unit / plan->query_blocks;
@@ -48,9 +53,9 @@ static attention_block block_at(const attention_plan *plan, int64_t unit) {
   const omep_attention_args *t = plan->args;
   attention_block block = block_in_place(plan, unit);
   if (plan->gathered) {
-    block.k = plan->gathered + unit / plan->query_blocks * t->keys * (t->head_size + t->value_size);
-    block.v = block.k + t->keys * t->head_size;
-    block.k_row = t->head_size, block.v_row = t->value_size;
+    block.k_row = ceil_div(t->head_size, PER_WORD), block.v_row = t->value_size;
+    block.k = plan->gathered + unit / plan->query_blocks * gathered_words(t);
+    block.v = block.k + t->keys * block.k_row;
   }
   return block;
 }
@@ -61,14 +66,45 @@ static void copy_rows(float *to, const float *from, int64_t from_row, int64_t ro
   }
 }
 
+/* As bf16, with neighbours in a row sharing a word. */
+static void halve_rows(float *to, const float *from, int64_t from_row, int64_t rows, int64_t size) {
+  for (int64_t row = 0; row < rows; row++, to += ceil_div(size, 2), from += from_row) {
+    to[(size - 1) / 2] = 0;
+    FOR_VECTORS(i, 0, size, {
+      store_u16((uint16_t *)to + i, n, CONVERT(bf16_of(load_f32(from + i, n)) >> 16, vu16));
+    })
+  }
+}
+
+/* As bf16, with neighbours in a column sharing a word. It may work in place. */
+static void pair_rows(float *to, int64_t to_row, const float *from, int64_t from_row, int64_t rows,
+                      int64_t size) {
+  for (int64_t row = 0; row < rows; row += 2, to += to_row, from += 2 * from_row) {
+    FOR_VECTORS(i, 0, size, {
+      const vf32 second = row + 1 < rows ? load_f32(from + from_row + i, n) : 0.f;
+      store_f32(to + i, n, bf16_pairs(load_f32(from + i, n), second));
+    })
+  }
+}
+
 /* Rows that lie between other heads' rows compete for a few sets of the cache. */
 static void gather_head(const void *context, int64_t batch) {
   const attention_plan *plan = context;
   const omep_attention_args *t = plan->args;
   const int64_t unit = batch * plan->query_blocks;
   const attention_block from = block_in_place(plan, unit), to = block_at(plan, unit);
-  copy_rows((float *)to.k, from.k, from.k_row, t->keys, t->head_size);
-  copy_rows((float *)to.v, from.v, from.v_row, t->keys, t->value_size);
+  if (OMEP_BF16_ATTENTION) {
+    halve_rows((float *)to.k, from.k, from.k_row, t->keys, t->head_size);
+    pair_rows((float *)to.v, to.v_row, from.v, from.v_row, t->keys, t->value_size);
+  } else {
+    copy_rows((float *)to.k, from.k, from.k_row, t->keys, t->head_size);
+    copy_rows((float *)to.v, from.v, from.v_row, t->keys, t->value_size);
+  }
+}
+
+/* Lays a block with a column for each query out as the right side of a product. */
+INLINE void into_words(float *block, int64_t rows, int64_t vectors) {
+  if (OMEP_BF16_ATTENTION) pair_rows(block, BLOCK_QUERIES, block, BLOCK_QUERIES, rows, vectors * LANES);
 }
 
 /* NaN may be lost here: the exponential finds it again. */
@@ -129,6 +165,7 @@ static void lay_out_queries(float *q, const omep_attention_args *t, const attent
   for (float *row = q, *end = q + t->head_size * BLOCK_QUERIES; row < end; row += BLOCK_QUERIES) {
     FOR_WHOLE_VECTORS(i, 0, width, store_f32(row + i, n, load_f32(row + i, n) * scale);)
   }
+  into_words(q, t->head_size, width / LANES);
 }
 
 static void attend_many(const void *context, int64_t unit) {
@@ -146,7 +183,7 @@ static void attend_many(const void *context, int64_t unit) {
   const int64_t block_keys = even_part(t->keys, BLOCK_KEYS, TILE_ROWS);
   for (int64_t key = 0; key < t->keys; key += block_keys) {
     s.keys = min_size(block_keys, t->keys - key);
-    s.k = block.k + key * block.k_row, s.v = block.v + key * block.v_row;
+    s.k = block.k + key * block.k_row, s.v = block.v + key / PER_WORD * block.v_row;
     const bool is_last = key + s.keys == t->keys;
     omep_score(&s);
     omep_finish(&t->adjust_across_queries, scores, BLOCK_QUERIES,
@@ -162,10 +199,12 @@ static void attend_many(const void *context, int64_t unit) {
       has_weight |= (sum != 0.f) & (lane_numbers() < (int)(block.queries - query));
     }
     /* Keys that are masked for all these queries add nothing, unless it is 0 times infinity. */
-    if (key > 0 && !__builtin_reduce_or(has_weight) && are_finite(s.v, s.v_row, s.keys, s.value_size)) {
+    if (key > 0 && !__builtin_reduce_or(has_weight) &&
+        are_finite(block_in_place(plan, unit).v + key * t->v_row, t->v_row, s.keys, t->value_size)) {
       if (!is_last) continue;
       s.keys = 0;
     }
+    into_words(scores, s.keys, s.vectors);
     omep_weigh_values(&s, key > 0 ? shrink : 0, is_last ? share : 0);
   }
 
@@ -238,10 +277,11 @@ int omep_attention(omep_runtime *rt, const omep_attention_args *t) {
   plan.query_blocks = ceil_div(t->queries, plan.block_queries);
   const int64_t vectors = ceil_div(min_size(plan.block_queries, t->queries), LANES);
   const int64_t cycles = vectors * (t->keys + 8) * (t->head_size + t->value_size + 16) / 2;
-  if (t->queries >= QUERIES_WORTH_GATHERING && t->v_row > t->value_size) {
-    const int64_t sizes[] = {t->batches, t->keys, t->head_size + t->value_size};
-    if (!(plan.gathered = omep_scratch(rt, sizeof(float), 3, sizes))) return OMEP_NO_MEMORY;
-    omep_parallel(rt, gather_head, &plan, t->batches, sizes[1] * sizes[2] / 4);
+  const bool is_scattered = t->queries >= QUERIES_WORTH_GATHERING && t->v_row > t->value_size;
+  if (is_scattered || (OMEP_BF16_ATTENTION && !is_few)) {
+    const int64_t sizes[] = {t->batches, gathered_words(t)};
+    if (!(plan.gathered = omep_scratch(rt, sizeof(float), 2, sizes))) return OMEP_NO_MEMORY;
+    omep_parallel(rt, gather_head, &plan, t->batches, sizes[1] / 4);
   }
   omep_parallel(rt, is_few ? attend_one : attend_many, &plan, t->batches * plan.query_blocks, cycles);
   if (plan.gathered) rt->release(rt, plan.gathered);

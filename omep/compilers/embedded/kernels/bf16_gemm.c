@@ -1,5 +1,6 @@
 #include "bf16_gemm.h"
 
+#include "amx.h"
 #include "dots.h"
 
 #define STRIP_NAME omep_bf16_strip
@@ -7,5 +8,5 @@
 #include "strip_template.h"
 
 int omep_bf16_gemm(omep_runtime *rt, const omep_bf16_gemm_args *args) {
-  return omep_gemm_packed(rt, args, STRIP_NAME, false);
+  return omep_amx_gemm(rt, args, STRIP_NAME, true);
 }

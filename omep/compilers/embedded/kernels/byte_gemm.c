@@ -1,5 +1,6 @@
 #include "byte_gemm.h"
 
+#include "amx.h"
 #include "dots.h"
 
 #define STRIP_NAME omep_byte_strip
@@ -8,5 +9,5 @@
 #include "strip_template.h"
 
 int omep_byte_gemm(omep_runtime *rt, const omep_byte_gemm_args *args) {
-  return omep_gemm_packed(rt, args, STRIP_NAME, false);
+  return omep_amx_gemm(rt, args, STRIP_NAME, false);
 }

@@ -1,5 +1,9 @@
 #include "scores.h"
 
+#if OMEP_BF16_ATTENTION
+#include "dots.h"
+#define MULTIPLY_ADD(sum, a, b) dot_bf16(sum, (vi32)(a), (vi32)(b))
+#endif
 #include "tile.h"
 
 #define STEPS_PER_ROUND 4
@@ -12,7 +16,7 @@ INLINE void score_tile(const omep_score_block *s, int64_t key, int64_t column, i
     k[row] = s->k + (key + row) * s->k_row;
     KEEP_IN_REGISTER(k[row]);
   }
-  const int64_t depth = s->head_size, rounds_end = depth & -STEPS_PER_ROUND;
+  const int64_t depth = ceil_div(s->head_size, PER_WORD), rounds_end = depth & -STEPS_PER_ROUND;
   int64_t i = 0;
   ROLLED for (; i != rounds_end; i += STEPS_PER_ROUND, q += STEPS_PER_ROUND * BLOCK_QUERIES) {
     KEEP_IN_REGISTER(i);
@@ -42,7 +46,7 @@ INLINE void value_tile(const omep_score_block *s, int64_t first, int64_t column,
   }
   const float *values = s->v + first, *scores = s->scores + column, *a[TILE_ROWS];
   const int64_t v_row = s->v_row;
-  int64_t left = s->keys;
+  int64_t left = ceil_div(s->keys, PER_WORD);
 #define TAKE_KEY(step)                                                                            \
   UNROLL for (int row = 0; row < rows; row++) a[row] = values + row;                              \
   multiply_step(sums, a, 0, scores + step * BLOCK_QUERIES, rows, vectors);                        \

@@ -9,6 +9,10 @@
 #define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 4 * PANEL)
 #define BLOCK_KEYS (PANEL >= 32 ? 72 : 66)
 
+/* With bf16, neighbours along the depth of each product share a word: along the head in K and q,
+ * and along the keys in V and the weights. Rows and depths then count words. */
+#define PER_WORD (OMEP_BF16_ATTENTION ? 2 : 1)
+
 /* `vectors` is the width of the block, and `keys` its height. */
 typedef struct {
   int64_t vectors, keys;
