@@ -14,9 +14,9 @@ from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 #: As in ``kernels/crossed.h`` and ``kernels/crossed.c``.
-_ROUND, _FEWEST_ROWS = 8, 30
+_ROUND, _FEWEST_ROWS = 8, 45
 #: Each row and each column has work of its own, which a smaller matrix does not repay.
-_LEAST_SIDE, _LEAST_WEIGHTS = 64, 96 * 96
+_LEAST_SIDE, _LEAST_WEIGHTS = 96, 96 * 192
 
 
 def is_worth_crossing(rows: Size, weights: Tensor, target: Target) -> bool:

@@ -3,7 +3,7 @@
 #include "workers.h"
 
 #define ROWS 5
-#define FEWEST_ROWS 30
+#define FEWEST_ROWS 45
 #define BLOCK_ROWS 260
 /* The scaled rows of a block that one block of B will finish. They stay in the L2 cache. */
 #define NEAR_FLOATS 12288

@@ -124,10 +124,10 @@ static void multiply_by_dots(const void *context, int64_t unit) {
 }
 
 /* Adds `count` rows of B, each scaled by an element of A, to a row of C. */
-INLINE void add_rows(float *c, const float *a, const float *b, int64_t b_row, int count,
-                     int64_t columns) {
+INLINE void add_rows(float *c, const float *a, int64_t a_step, const float *b, int64_t b_row,
+                     int count, int64_t columns) {
   vf32 scales[STREAMED_ROWS];
-  UNROLL for (int k = 0; k < count; k++) scales[k] = a[k];
+  UNROLL for (int k = 0; k < count; k++) scales[k] = a[k * a_step];
   FOR_VECTORS(i, 0, columns, {
     vf32 sum = load_f32(c + i, n);
     UNROLL for (int k = 0; k < count; k++) sum += scales[k] * load_f32(b + k * b_row + i, n);
@@ -143,13 +143,15 @@ static void multiply_in_place(const void *context, int64_t unit) {
   for (int64_t row = 0; row < block.rows; row++) {
     __builtin_memset(block.c + row * g->c_row, 0, block.columns * sizeof(float));
   }
-  for (int64_t k = 0, count; k < g->depth; k += count) {
-    count = g->depth - k < STREAMED_ROWS ? 1 : STREAMED_ROWS;
+  /* Each stream goes on from one row to the next, which the CPU foresees even if rows are short. An
+   * odd distance keeps the streams in different sets of the cache. */
+  const int64_t apart = g->depth < STREAMED_ROWS ? 0 : (g->depth / STREAMED_ROWS - 1) | 1;
+  for (int64_t k = 0; k < g->depth; k = k + 1 == apart ? apart * STREAMED_ROWS : k + 1) {
     for (int64_t row = 0; row < block.rows; row++) {
       float *c = block.c + row * g->c_row;
       const float *a = block.a + row * g->a_row + k, *b = block.b + k * g->b_row;
-      if (count == 1) add_rows(c, a, b, 0, 1, block.columns);
-      else add_rows(c, a, b, g->b_row, STREAMED_ROWS, block.columns);
+      if (k < apart) add_rows(c, a, apart, b, apart * g->b_row, STREAMED_ROWS, block.columns);
+      else add_rows(c, a, 0, b, 0, 1, block.columns);
     }
   }
   omep_finish(&g->epilogue, block.c, g->c_row, block.row, block.rows, block.column, block.columns);
@@ -178,7 +180,10 @@ int omep_gemm_unpacked(omep_runtime *rt, const omep_gemm_args *g) {
              g->rows < g->columns) {
     return run_swapped(rt, g);
   } else if (g->b_column == 1 && g->rows <= FEW_ROWS) {
-    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, FEW_ROWS, 4096}, 8 * PANEL, multiply_in_place);
+    /* Short pieces of rows come slowly from memory, so a thread gets one piece. */
+    const int64_t piece = min_size(round_up(ceil_div(g->columns, rt->threads), 2 * PANEL), 4096);
+    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, FEW_ROWS, 4096}, max_size(piece, 8 * PANEL) / 2,
+                        multiply_in_place);
   } else {
     const int64_t depth = even_part(g->depth, STACK_DEPTH, 16);
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, 1024, STACK_FLOATS / depth, depth}, PANEL,

@@ -17,6 +17,8 @@ from omep.graph.model import DType
 
 #: Microseconds for a multiply-add: what the tuned kernel saves, and what a plain loop loses.
 _KERNEL_GAIN, _LOOP_LOSS = 1e-6, 3e-4
+#: The same, lost with too few columns to fill the tiles and too many for dot products.
+_NARROW_LOSS, _FEW_COLUMNS = 1e-6, 3
 #: A product with less depth and fewer columns than this is over before a kernel has begun.
 _TINY = 8
 
@@ -41,7 +43,8 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != DType.FLOAT32:
         b.gain -= work * _LOOP_LOSS
         return _matmul_as_loop(b, left, right, shape)
-    b.gain += work * _KERNEL_GAIN
+    is_narrow = _FEW_COLUMNS < sym.highest(shape[-1]) < 2 * b.target.panel
+    b.gain += work * (-_NARROW_LOSS if is_narrow else _KERNEL_GAIN)
     if isinstance(depth, int) and 0 < depth <= _TINY and sym.highest(shape[-1]) < _TINY:
         return _matmul_unrolled(b, left, right, shape, depth)
 
