@@ -10,6 +10,8 @@ from omep.graph.model import TensorType
 
 _CALL = 0.5
 _TENSOR = 1.0
+#: A node by itself gains nothing from fusion, and a small one may well lose to ORT's own kernel.
+_ALONE = 3.0
 #: A tensor at a cut is written whole and read back, where fused kernels might have done neither.
 _BYTES_PER_MICROSECOND = 20_000
 _TYPICAL_SIZE = 64
@@ -41,5 +43,5 @@ def net_gain(
     crossing = [name for name in inputs if name in links.producer]
     crossing += [name for name in outputs if name not in links.outputs]
     traffic = sum(typical_bytes(types.get(name)) for name in crossing) / _BYTES_PER_MICROSECOND
-    cost = _CALL + _TENSOR * len(crossing) + traffic
+    cost = (_CALL if len(nodes) > 1 else _ALONE) + _TENSOR * len(crossing) + traffic
     return sum(gains.get(index, 0.0) for index in nodes) - cost

@@ -16,9 +16,11 @@ def spread(dtype, centre, deviation, *shape):
 def test_every_length_of_run_at_every_edge():
     """The deviations reach from sums that always fit to pairs that saturate."""
     results = []
-    for depth, columns in [(48, 32), (131, 41), (512, 64), (1170, 57)]:
+    for depth, columns in [(128, 128), (163, 137), (512, 600), (1170, 153)]:
         runs = [
-            (zero, d, rows) for zero in (0, 9, 128, 255) for d, rows in ((3, 13), (25, 1), (60, 8))
+            (zero, d, rows)
+            for zero in (0, 9, 128, 255)
+            for d, rows in ((3, 13), (9, 1), (9, 11), (25, 15), (60, 12))
         ]
         a = fed(*(spread(np.uint8, zero, d, rows, depth) for zero, d, rows in runs))
         zero = fed(*(number(zero, np.uint8) for zero, _, _ in runs))
@@ -45,4 +47,4 @@ def test_sums_on_both_sides_of_the_limit(zero):
 @pytest.mark.skipif("avx2" not in host_cpu().features, reason="ORT saturates only on x86")
 def test_a_zero_point_whose_own_products_saturate():
     a = fed(spread(np.uint8, 250, 1, 12, 256))
-    check([op("MatMulInteger", a, np.full((256, 32), 100, np.int8), number(250, np.uint8))])
+    check([op("MatMulInteger", a, np.full((256, 128), 100, np.int8), number(250, np.uint8))])

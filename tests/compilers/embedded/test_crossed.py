@@ -31,8 +31,8 @@ def errors(got, a, w):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_edge_of_tiles_and_blocks(threads):
     results = []
-    for depth, columns in [(96, 96), (64, 151), (104, 700), (1600, 75)]:
-        x = fed(*((rows, depth) for rows in (0, 1, 7, 30, 31, 32, 34, 271, 541)))
+    for depth, columns in [(96, 192), (128, 151), (104, 700), (1600, 107)]:
+        x = fed(*((rows, depth) for rows in (0, 1, 7, 45, 46, 47, 49, 271, 541)))
         results.append(op("MatMul", x, random(depth, columns)))
         results.append(op("Relu", op("Gemm", x, random(columns, depth), random(columns), transB=1)))
     results.append(op("MatMul", op("Expand", fed((1, 96)), np.array([299, 96])), random(96, 800)))
@@ -41,13 +41,13 @@ def test_every_edge_of_tiles_and_blocks(threads):
 
 
 def test_pointwise_convolutions():
-    x = fed((2, 96, 9, 7), (1, 96, 2, 3), (1, 96, 20, 21))
-    weights = [random(96, 96, 1, 1, seed=seed) for seed in range(3)]
-    first = op("Conv", x, weights[0], random(96))
-    residual = op("Relu", op("Add", op("Conv", first, weights[1], random(96)), first))
+    x = fed((2, 144, 9, 7), (1, 144, 2, 3), (1, 144, 20, 21))
+    weights = [random(144, 144, 1, 1, seed=seed) for seed in range(3)]
+    first = op("Conv", x, weights[0], random(144))
+    residual = op("Relu", op("Add", op("Conv", first, weights[1], random(144)), first))
     joined = op("Concat", op("Relu", op("Conv", residual, weights[2])), residual, axis=1)
-    strided = op("Conv", fed((1, 128, 15, 16)), random(72, 128, 1, 1), strides=[2, 3])
-    line = op("Conv", fed((2, 64, 50), (1, 64, 1)), random(160, 64, 1))
+    strided = op("Conv", fed((1, 128, 15, 19)), random(152, 128, 1, 1), strides=[2, 3])
+    line = op("Conv", fed((2, 96, 50), (1, 96, 1)), random(200, 96, 1))
     padded = op("Conv", x, weights[0], pads=[0, 0, 1, 1])
     results = [joined, strided, line, padded]
     assert calls(results, "crossed", crossed_products="on") == 5
@@ -68,17 +68,17 @@ def test_errors_stay_small_whatever_the_scales_of_rows_and_columns():
 
 def test_inputs_that_weights_ignore_leave_no_trace():
     """As when a filter bank meets a spectrum, or features come in very different units."""
-    sizes = np.logspace(8, -8, 128, dtype=np.float32)
-    a, w = random(40, 128), random(128, 128)
+    sizes = np.logspace(8, -8, 144, dtype=np.float32)
+    a, w = random(50, 144), random(144, 144)
     band = np.triu(np.tril(w, 3), -3)
-    pairs = [(a * sizes, weights) for weights in (band, np.tril(w), np.eye(128, dtype=np.float32))]
+    pairs = [(a * sizes, weights) for weights in (band, np.tril(w), np.eye(144, dtype=np.float32))]
     pairs.append((a * sizes, w / sizes[:, None]))
     for got, pair in zip(products(pairs), pairs, strict=True):
         assert errors(got, *pair).max() < 1e-6
 
 
 def test_extreme_values_give_what_a_plain_product_gives():
-    a, w = random(60, 96), random(96, 96) / 100
+    a, w = random(60, 96), random(96, 192) / 100
     a[0, 3], a[6, 4], a[12, 5], a[18, 6] = np.nan, np.inf, -np.inf, 3e38
     a[24], a[30] = 0, a[30] * 1e-25
     w[:, 9], w[:, 10] = 0, w[:, 10] * 1e-30

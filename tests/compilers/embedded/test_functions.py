@@ -79,6 +79,17 @@ def test_only_a_true_gelu_becomes_one():
     assert "gelu_f32" not in source(misses)
 
 
+def test_a_product_with_a_sigmoid(machine):
+    x = dynamic(samples := _samples())
+    whole = Model([op("Mul", op("Sigmoid", x), x)])
+    assert "gated_f32" in source(whole.results)
+    with np.errstate(all="ignore"):
+        exact = samples / (1 + np.exp(-samples.astype(np.float64)))
+    (got,) = machine(whole.proto).run(None, *whole.feeds())
+    np.testing.assert_allclose(got, exact, rtol=6e-6, atol=1e-36)
+    np.testing.assert_allclose(got[abs(samples) < 3], exact[abs(samples) < 3], 6e-7, 1e-36)
+
+
 def test_softmax_keeps_small_probabilities(machine):
     logits = np.stack([np.zeros(800), np.linspace(-80, 0, 800)], 1).astype(np.float32)
     whole = Model([op("Softmax", dynamic(logits))])

@@ -53,11 +53,15 @@ def residual_block():
         step = number(scale), number(zero, np.uint8)
         return op("DequantizeLinear", op("QuantizeLinear", x, *step), *step)
 
-    filters = integers(np.int8, 72, 72, 3, 3, bits=7), abs(random(72)) / 9000, np.zeros(72, np.int8)
-    x = fed(integers(np.uint8, 2, 72, 9, 7), integers(np.uint8, 1, 72, 1, 3))
+    filters = (
+        integers(np.int8, 136, 136, 3, 3, bits=7),
+        abs(random(136)) / 9000,
+        np.zeros(136, np.int8),
+    )
+    x = fed(integers(np.uint8, 2, 136, 9, 7), integers(np.uint8, 1, 136, 1, 3))
     # ORT gives each reader a DequantizeLinear of its own.
     x, skip = (op("DequantizeLinear", x, number(0.0213), number(120, np.uint8)) for _ in range(2))
-    y = op("Conv", x, op("DequantizeLinear", *filters, axis=0), random(72), pads=[1] * 4)
+    y = op("Conv", x, op("DequantizeLinear", *filters, axis=0), random(136), pads=[1] * 4)
     total = op("Add", through_bytes(y, 0.0231, 130), skip)
     return op("QuantizeLinear", total, number(0.0413), number(125, np.uint8))
 

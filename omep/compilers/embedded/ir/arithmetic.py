@@ -52,7 +52,7 @@ _FOLD_NUMBERS: dict[str, Callable[..., Any]] = {
 
 #: Rough cycles for a vector; anything else costs 1.
 _COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60, "log": 14}
-_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu"), 8)
+_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu", "gated"), 8)
 #: Operations that call libm for each lane.
 LIBM_OPS = frozenset(
     {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan", "log1p"}
@@ -148,6 +148,10 @@ def compute(op: str, *operands: Expr | float) -> Expr:
         with np.errstate(all="ignore"):
             return constant(dtype, _FOLD_NUMBERS[op](*values).item())
     return Compute(op, dtype, args)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return compute("div", 1, compute("add", compute("exp", compute("neg", x)), 1))
 
 
 def value_at(expr: Expr, index: tuple[int, ...]) -> Expr | None:

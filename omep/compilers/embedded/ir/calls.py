@@ -11,6 +11,9 @@ from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
+#: With no more columns than this, dot products beat a mostly empty register tile.
+FEW_COLUMNS = 3
+
 
 def batch_map(sizes: Sequence[Size], strides: Sequence[Size]) -> dict[str, Any]:
     """An ``omep_batch``."""

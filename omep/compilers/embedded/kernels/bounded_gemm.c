@@ -1,8 +1,8 @@
 #include "bounded_gemm.h"
 
+#include "byte_gemm.h"
 #include "dots.h"
 
-#define STRIP_NAME omep_bounded_strip
 #define ADD(a, b) (vf32)((vi32)(a) + (vi32)(b))
 #define STEPS_PER_ROUND 4
 /* So many steps share a length of run. The total of their weights still fits int16. */
@@ -136,8 +136,23 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
 
 #include "strip_cases.h"
 
+static void centre_and_finish(const omep_arg *own, void *tile, int64_t tile_row, int64_t row,
+                              int64_t row_end, int64_t first, int64_t end) {
+  const omep_bounded_gemm_args *args = own->pointer;
+  for (int32_t *c = tile, rows = row_end - row; rows > 0; rows--, c += tile_row) {
+    FOR_VECTORS(i, 0, end - first, {
+      store_i32(c + i, n, load_i32(c + i, n) - *args->zero * load_i32(args->sums + first + i, n));
+    })
+  }
+  omep_finish(&args->epilogue, tile, tile_row, row, row_end - row, first, end - first);
+}
+
 int omep_bounded_gemm(omep_runtime *rt, const omep_bounded_gemm_args *args) {
   omep_bounded_gemm_args whole = *args;
+  if (args->product.rows < FEWEST_BOUNDED_ROWS) {
+    whole.product.epilogue = (omep_loop){centre_and_finish, &(omep_arg){(void *)args}};
+    return omep_byte_gemm(rt, &whole.product);
+  }
   whole.product.epilogue = args->epilogue;
-  return omep_gemm_packed(rt, &whole.product, STRIP_NAME, true);
+  return omep_gemm_packed(rt, &whole.product, multiply_strip, true);
 }

@@ -13,6 +13,9 @@
 #define GROUP 8
 #define SEGMENT (4 * GROUP)
 
+/* Fewer rows wait for B, and the bounds would only add to it. */
+#define FEWEST_BOUNDED_ROWS 12
+
 /* Each word has two sums, and so two lengths. Those of the four groups come first, then those of
  * the two halves, then those of the segment. The last two places have the zero point. */
 typedef uint16_t omep_lengths __attribute__((ext_vector_type(16)));
@@ -21,7 +24,8 @@ enum { GROUP_LENGTHS = 0, HALF_LENGTHS = 8, SEGMENT_LENGTHS = 12, ZERO_POINT = 1
 typedef struct {
   /* One batch, with a packed B. It has no epilogue of its own. */
   omep_gemm_args product;
-  const int32_t *zero;
+  /* A's zero point, and the sum of each column of B. */
+  const int32_t *zero, *sums;
   /* A's lengths, as [row][segment], and the most that B allows, as [panel][segment]. */
   const omep_lengths *lengths, *limits;
   /* [panel][group + 1][column]: for both sums of a word, the weights before the group, added up in

@@ -39,8 +39,8 @@ INLINE vf32 exp_f32(vf32 x) {
   return power * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
 }
 
-/* For softmax: x is at most 0, and results too small to be normal become 0. Up to four vectors go
- * through each step together, which hides the steps' latency. */
+/* For softmax: x is at most 0, and results too small to be normal become 0. It is right up to 88 too,
+ * and infinite at 89. Up to four vectors go through each step together, which hides latency. */
 INLINE void exp_nonpositive_each(vf32 *x, int count) {
   const float coefficients[] = {9.671513055e-3f, 5.550733747e-2f, 2.402224208e-1f, 6.931469776e-1f, 1.f};
   vf32 rounded[4], power[4];
@@ -54,6 +54,11 @@ INLINE void exp_nonpositive_each(vf32 *x, int count) {
 }
 
 INLINE vf32 exp_nonpositive_f32(vf32 x) { return exp_nonpositive_each(&x, 1), x; }
+
+/* value * sigmoid(gate) */
+INLINE vf32 gated_f32(vf32 value, vf32 gate) {
+  return value / (exp_nonpositive_f32(min_f32(-gate, 89.f)) + 1.f);
+}
 
 INLINE vf32 log_f32(vf32 x) {
   const vbool subnormal = x < 0x1p-126f;

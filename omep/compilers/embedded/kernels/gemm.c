@@ -5,8 +5,6 @@
 #define UNITS_PER_THREAD 6
 /* Below this many rows the weights' way from memory is the cost, and it is best kept short. */
 #define FEW_ROWS (4 * TILE_ROWS)
-/* Panels that a one-row product streams at once. */
-#define STREAMS 4
 
 omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit) {
   const omep_gemm_args *g = plan->gemm;
@@ -103,36 +101,14 @@ static void multiply_packed(const void *context, int64_t unit) {
   } while (k < g->depth);
 }
 
-/* One row is bound by memory, which delivers most to several streams at once. */
-static void multiply_one_row(const void *context, int64_t unit) {
-  const omep_gemm_plan *plan = context;
-  const omep_gemm_args *g = plan->gemm;
-  const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  const int64_t depth = g->depth;
-  int64_t column = 0;
-  for (; column + STREAMS * PANEL <= block.columns; column += STREAMS * PANEL) {
-    vf32 sums[STREAMS][TILE_VECTORS] = {0};
-    const float *b = block.b + column * depth;
-    ROLLED for (int64_t k = 0; k < depth; k++, b += PANEL) {
-      const vf32 scale = block.a[k];
-      UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-          sums[stream][v] += scale * load_f32(b + stream * depth * PANEL + v * LANES, LANES);
-        }
-      }
-    }
-    __builtin_memcpy(block.c + column, sums, sizeof sums);
-  }
-  const float *b = block.b + column * depth;
-  const omep_strip rest = {.a = block.a, .b = b, .b_panel = depth * PANEL, .c = block.c + column,
-                           .depth = depth, .ahead = (const char *)b};
-  omep_strip_packed(&rest, 1, block.columns - column);
-  omep_finish(&g->epilogue, block.c, 0, block.row, 1, block.column, block.columns);
-}
-
 int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_strip_function *multiply,
                      bool in_one_pass) {
   omep_gemm_plan plan = {g, .block_rows = BLOCK_ROWS, .multiply = multiply};
+  if (g->rows == 1) {
+    plan.block_depth = g->depth, plan.block_columns = g->c ? g->columns : WIDEST_BLOCK;
+    omep_gemm_in_blocks(rt, plan, STREAMS * PANEL, multiply_packed);
+    return OMEP_OK;
+  }
   plan.block_depth = even_part(g->depth, in_one_pass || !g->c ? INT32_MAX : GEMM_BLOCK_DEPTH, 16);
   plan.block_columns = GEMM_BLOCK_FLOATS / plan.block_depth / (g->rows <= FEW_ROWS ? 2 : 1);
   plan.block_columns = min_size(plan.block_columns, WIDEST_BLOCK);
@@ -142,8 +118,5 @@ int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_strip_funct
 
 int omep_gemm(omep_runtime *rt, const omep_gemm_args *g) {
   if (g->batches == 0 || g->rows == 0 || g->columns == 0) return OMEP_OK;
-  if (!g->b_is_packed) return omep_gemm_unpacked(rt, g);
-  if (g->rows > 1) return omep_gemm_packed(rt, g, omep_strip_packed, false);
-  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, 1, g->columns}, STREAMS * PANEL, multiply_one_row);
-  return OMEP_OK;
+  return g->b_is_packed ? omep_gemm_packed(rt, g, omep_strip_packed, false) : omep_gemm_unpacked(rt, g);
 }

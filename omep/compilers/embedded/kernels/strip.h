@@ -9,6 +9,8 @@
 #define TILE_VECTORS OMEP_TILE_VECTORS
 /* The width of a panel. */
 #define PANEL (TILE_VECTORS * LANES)
+/* Panels that a strip of one row reads at once. */
+#define STREAMS 4
 /* A tile makes one prefetch for this many steps of its depth. */
 #define STEPS_PER_PREFETCH (PANEL > 16 ? 1 : 2)
 

@@ -1,5 +1,5 @@
-/* Makes the omep_strip_function STRIP_NAME from multiply_tiles(strip, panels, rows, vectors), with
- * a copy for each size of tile. ADD adds two vectors of results. */
+/* Makes the omep_strip_function multiply_strip from multiply_tiles(strip, panels, rows, vectors),
+ * with a copy for each size of tile. ADD adds two vectors of results. */
 
 static __attribute__((noinline)) void multiply(const omep_strip *strip, int64_t panels,
                                                int64_t rows, int64_t vectors) {
@@ -26,7 +26,7 @@ static __attribute__((noinline)) void multiply_last_panel(omep_strip last, int64
   }
 }
 
-void STRIP_NAME(const omep_strip *strip, int64_t rows, int64_t columns) {
+INLINE void multiply_strip(const omep_strip *strip, int64_t rows, int64_t columns) {
   if (columns >= PANEL) multiply(strip, columns / PANEL, rows, TILE_VECTORS);
   if (columns % PANEL) multiply_last_panel(*strip, columns / PANEL, rows, columns % PANEL);
 }

@@ -70,4 +70,30 @@ INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, in
   }
 }
 
+/* One row is bound by memory, which delivers most to several streams at once. */
+static __attribute__((noinline)) void multiply_streams(const omep_strip *strip, int64_t columns) {
+  const int64_t depth = strip->depth, b_panel = strip->b_panel;
+  ROLLED for (int64_t column = 0; column < columns; column += STREAMS * PANEL) {
+    vf32 sums[STREAMS * TILE_VECTORS] = {0};
+    const float *b = strip->b + column / PANEL * b_panel;
+    ROLLED for (int64_t k = 0; k < depth; k++, b += PANEL) {
+      const vf32 scale = strip->a[k];
+      UNROLL for (int i = 0; i < STREAMS * TILE_VECTORS; i++) {
+        const float *from = b + i / TILE_VECTORS * b_panel + i % TILE_VECTORS * LANES;
+        sums[i] = MULTIPLY_ADD(sums[i], scale, load_f32(from, LANES));
+      }
+    }
+    __builtin_memcpy(strip->c + column, sums, sizeof sums);
+  }
+}
+
 #include "strip_cases.h"
+
+void STRIP_NAME(const omep_strip *strip, int64_t rows, int64_t columns) {
+  const int64_t streamed = columns / (STREAMS * PANEL) * STREAMS * PANEL;
+  if (rows > 1 || strip->accumulate || !streamed) return multiply_strip(strip, rows, columns);
+  multiply_streams(strip, streamed);
+  omep_strip rest = *strip;
+  rest.b += streamed / PANEL * rest.b_panel, rest.c += streamed;
+  multiply_strip(&rest, 1, columns - streamed);
+}

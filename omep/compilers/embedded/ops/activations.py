@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import compute
+from omep.compilers.embedded.ir.arithmetic import compute, sigmoid
 from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.elementwise import FLOATS, charge_for_libm
@@ -30,10 +30,6 @@ def activation(op_type: str, domain: str = "") -> Callable[[Formula], Formula]:
         return formula
 
     return register
-
-
-def sigmoid(x: Expr) -> Expr:
-    return compute("div", 1, compute("add", compute("exp", compute("neg", x)), 1))
 
 
 def swish(x: Expr, alpha: float) -> Expr:

@@ -30,7 +30,7 @@ _GAIN, _LOSS = 3e-7, 3e-5
 #: As in ``kernels/bounded_gemm.h``: the words of a group and of a segment, and a segment's lengths.
 _GROUP, _SEGMENT, _LENGTHS = 8, 32, 16
 #: A smaller matrix does not repay the measuring of each row.
-_LEAST_BOUNDED_DEPTH, _LEAST_BOUNDED_COLUMNS = 48, 32
+_LEAST_BOUNDED_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Words:
         b.emit(Call(kernel, fields, self.columns, hands_over=True))
         return product
 
-    def bounded_product(self, b: Builder, zero: Tensor) -> Tensor:
+    def bounded_product(self, b: Builder, zero: Tensor, sums: Tensor) -> Tensor:
         """By ``kernels/bounded_gemm.h``, with the left's zero point taken off."""
         panels, depth, panel = self.packed.shape
         segments = sym.ceildiv(depth, _SEGMENT)
@@ -139,7 +139,7 @@ class _Words:
             b.emit(Call("row_lengths", measuring | {"lengths": Out(lengths)}))
             b.row_lengths[self.left, zero] = lengths
         product, fields = self.result(DType.INT32)
-        bounds = {"zero": zero, "limits": limits, "totals": totals}
+        bounds = {"zero": zero, "sums": sums, "limits": limits, "totals": totals}
         bounds["lengths"] = b.row_lengths[self.left, zero]
         b.emit(Call("bounded_gemm", {"product": fields, **bounds}, self.columns, hands_over=True))
         return product
@@ -158,8 +158,8 @@ def _is_worth_bounding(left: Quantised, right: Quantised, target: Target) -> boo
     return (
         not target.has_byte_dots
         and not left.zero.axes
-        and sym.lowest(depth) >= _LEAST_BOUNDED_DEPTH
-        and sym.hint(columns) >= _LEAST_BOUNDED_COLUMNS
+        and sym.lowest(depth) >= _LEAST_BOUNDED_SIDE
+        and sym.hint(columns) >= _LEAST_BOUNDED_SIDE
     )
 
 
@@ -187,18 +187,20 @@ def integer_product(b: Builder, left: Quantised, right: Quantised) -> Tensor:
     left = Quantised(b.dense(left.values), left.zero, left.scale)
     weights = Tensor(right.values.shape, cast(right.values.expr, DType.INT32))
     nothing = constant(DType.INT32, 0)
+    sums = b.reduce("add", weights, [0])
     if _is_worth_bounding(left, right, target):
         zero = Tensor(left.values.shape, left.zero).arranged([])
-        product = _Words.of(b, left.values, weights).bounded_product(b, zero)
+        product = _Words.of(b, left.values, weights).bounded_product(b, zero, b.dense(sums))
     else:
         product = _Words.of(b, left.values, weights).product(b, "byte_gemm", DType.INT32)
         if left.zero is not nothing:
-            sums = b.in_memory(b.reduce("add", weights, [0])).expr
-            offset = compute("mul", left.zero, right.beside_product(sums, rank))
+            offset = compute("mul", left.zero, right.beside_product(b.in_memory(sums).expr, rank))
             product = product.map("sub", _once_for_columns(b, product, offset))
     if right.zero is not nothing:
-        sums = b.in_memory(b.reduce("add", left.centred, [rank - 1])).expr
-        product = product.map("sub", compute("mul", sums, right.beside_product(right.zero, rank)))
+        of_rows = b.in_memory(b.reduce("add", left.centred, [rank - 1])).expr
+        product = product.map(
+            "sub", compute("mul", of_rows, right.beside_product(right.zero, rank))
+        )
     return product
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import constant
+from omep.compilers.embedded.ir.calls import FEW_COLUMNS
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, empty
@@ -17,8 +18,6 @@ from omep.graph.model import DType
 
 #: Microseconds for a multiply-add: what the tuned kernel saves, and what a plain loop loses.
 _KERNEL_GAIN, _LOOP_LOSS = 1e-6, 3e-4
-#: The same, lost with too few columns to fill the tiles and too many for dot products.
-_NARROW_LOSS, _FEW_COLUMNS = 1e-6, 3
 #: A product with less depth and fewer columns than this is over before a kernel has begun.
 _TINY = 8
 
@@ -43,8 +42,7 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != DType.FLOAT32:
         b.gain -= work * _LOOP_LOSS
         return _matmul_as_loop(b, left, right, shape)
-    is_narrow = _FEW_COLUMNS < sym.highest(shape[-1]) < 2 * b.target.panel
-    b.gain += work * (-_NARROW_LOSS if is_narrow else _KERNEL_GAIN)
+    b.gain += work * (_KERNEL_GAIN if _beats_ort(b, shape, right) else -_KERNEL_GAIN)
     if isinstance(depth, int) and 0 < depth <= _TINY and sym.highest(shape[-1]) < _TINY:
         return _matmul_unrolled(b, left, right, shape, depth)
 
@@ -62,6 +60,12 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
         left = left.broadcast_to((*batch, *left.shape[-2:]))
         result = matmul_of_views(b, left, right.broadcast_to((*batch, *right.shape[-2:])))
     return result.map("mul", left_factor * right_factor)
+
+
+def _beats_ort(b: Builder, shape: Shape, right: Tensor) -> bool:
+    """Not if the tiles stay half empty, or if one row only waits for a matrix of the run."""
+    is_narrow = FEW_COLUMNS < sym.highest(shape[-1]) < 2 * b.target.panel
+    return not is_narrow and (sym.product(shape[:-1]) != 1 or b.is_constant(right))
 
 
 def _narrow_product(b: Builder, left: Tensor, right: Tensor) -> Tensor | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import compute, constant
+from omep.compilers.embedded.ir.arithmetic import compute, constant, sigmoid
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.activations import leaky_relu, sigmoid
+from omep.compilers.embedded.ops.activations import leaky_relu
 from omep.compilers.embedded.ops.pooling import global_pool
 from omep.compilers.embedded.ops.products import matmul
 from omep.compilers.embedded.ops.quantisation import quantise, quantised, require_bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from omep.compilers.embedded.ir.arithmetic import compute, constant
+from omep.compilers.embedded.ir.arithmetic import compute, constant, sigmoid
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr, walk
 from omep.compilers.embedded.ir.steps import Loop, Program
 from omep.compilers.embedded.ir.tensor import Tensor
@@ -26,7 +26,7 @@ def _joined(expr: Expr) -> Expr:
     done: dict[Expr, Expr] = {}
     for old in walk(expr):
         node = old.with_children(tuple(done[child] for child in old.children))
-        done[old] = _as_gelu(node) or _as_rounding(node) or node
+        done[old] = _as_gelu(node) or _as_gated(node) or _as_rounding(node) or node
     return done[expr]
 
 
@@ -64,7 +64,7 @@ def _scaled(node: Expr, factor: float) -> Expr | None:
     return next((x for x, by in _sides(node, "mul") if _is_about(by, factor)), None)
 
 
-def _gated(node: Expr) -> Expr | None:
+def _under_erf(node: Expr) -> Expr | None:
     """The x of ``erf(x / sqrt(2)) + 1``."""
     for erf, one in _sides(node, "add"):
         if isinstance(erf, Compute) and erf.op == "erf" and _is_about(one, 1):
@@ -82,6 +82,18 @@ def _as_gelu(node: Expr) -> Expr | None:
     if product := _scaled(node, 0.5):
         forms += [(value, gate) for value, gate in _sides(product, "mul")]
     for x, gating in forms:
-        if x and gating and _gated(gating) is x:
+        if x and gating and _under_erf(gating) is x:
             return compute("gelu", x)
+    return None
+
+
+def _as_gated(node: Expr) -> Expr | None:
+    """A product with a sigmoid, as in SiLU, unless many elements share the sigmoid."""
+    for value, factor in _sides(node, "mul") if node.dtype == DType.FLOAT32 else ():
+        match factor:
+            case Compute(op="div", children=(_, Compute(children=(Compute(children=(minus,)), _)))):
+                is_own = factor.axes == node.axes and factor.is_bound == node.is_bound
+                for gate in minus.children:
+                    if is_own and gate.dtype == node.dtype and factor is sigmoid(gate):
+                        return compute("gated", value, gate)
     return None

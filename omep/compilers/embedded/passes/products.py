@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from omep.compilers.embedded.ir.calls import batch_field, pack, unit_strides
+from omep.compilers.embedded.ir.calls import FEW_COLUMNS, batch_field, pack, unit_strides
 from omep.compilers.embedded.ir.crossing import CrossedWeights, is_worth_crossing
 from omep.compilers.embedded.ir.steps import Call, Loop, MatMul, Out, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.passes.preparation import constant_buffers
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
-
-#: With no more columns than this, dot products beat a mostly empty register tile.
-_FEW_COLUMNS = 3
 
 
 def call_gemm(program: Program, target: Target) -> None:
@@ -27,7 +24,7 @@ def call_gemm(program: Program, target: Target) -> None:
         matrix = b.arranged([b.rank - 2, b.rank - 1])
         is_constant = b.buffer in constant and not sym.atoms_in((*matrix.shape, *b.load.at.sizes()))
         is_shared = all(stride == 0 for stride in b.strides[:-2])
-        is_narrow = sym.highest(b.shape[-1]) <= _FEW_COLUMNS
+        is_narrow = sym.highest(b.shape[-1]) <= FEW_COLUMNS
         is_packed = is_constant and is_shared and not is_narrow
         if is_packed and c.rank == 2 and is_worth_crossing(c.shape[0], matrix, target):
             if matrix not in crossed:

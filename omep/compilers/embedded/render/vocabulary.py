@@ -25,6 +25,7 @@ _OPERATIONS = {
     "ceil": "__builtin_elementwise_ceil({0})",
     "round": "__builtin_elementwise_roundeven({0})",
     "round_small": "({0} + ROUNDER) - ROUNDER",
+    "gated": "gated_f32({0}, {1})",
     "fma": "{0} * {1} + {2}",
     "less": "TRUTH({0} < {1})",
     "less_equal": "TRUTH({0} <= {1})",
