@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omep.graph.model import Array, Graph, is_structural
+from omep.graph.model import Array, Graph, is_small, is_structural
 from omep.hashing import digest
 
 
@@ -21,6 +21,8 @@ class Fingerprint:
     constants: str
     #: The graph's value names, in an order that every graph with this fingerprint shares.
     names: tuple[str, ...]
+    #: Users' tuning results lie under this key, so its recipe must never change.
+    tuning_key: str
 
     @property
     def key(self) -> str:
@@ -33,7 +35,9 @@ def fingerprint(graph: Graph, *, with_weights: bool = False) -> Fingerprint:
     walk.graph(graph, with_weights)
     parts = (walk.wiring, walk.attributes, walk.types, walk.constants)
     wiring, attributes, types, constants = map(digest, parts)
-    return Fingerprint(wiring, attributes, types, constants, tuple(walk.numbers))
+    tuning_key = digest(wiring, attributes, types, constants)
+    constants = digest(constants, walk.zeros)
+    return Fingerprint(wiring, attributes, types, constants, tuple(walk.numbers), tuning_key)
 
 
 def _content(array: Array) -> object:
@@ -50,6 +54,7 @@ class _Walk:
         self.attributes: list[Any] = []
         self.types: list[Any] = []
         self.constants: list[Any] = []
+        self.zeros: list[int] = []
 
     def graph(self, graph: Graph, with_weights: bool) -> None:
         seen: dict[str, None] = {}
@@ -82,8 +87,10 @@ class _Walk:
         number = self.numbers[name]
         if (constant := graph.constants.get(name)) is not None:
             self.types.append((number, constant.dtype.str, constant.shape))
-            if with_weights or is_structural(constant):
+            if with_weights or is_small(constant):
                 self.constants.append((number, _content(constant)))
+            elif is_structural(constant):
+                self.zeros.append(number)
         elif (known := graph.types.get(name)) is not None:
             shape = None if known.shape is None else [self._size(size) for size in known.shape]
             self.types.append((number, int(known.dtype), shape, known.elements))

@@ -91,12 +91,15 @@ class Graph:
     opsets: Mapping[str, int]
 
 
+def is_small(constant: Array) -> bool:
+    return constant.size <= (8 if constant.dtype.kind == "f" else 64)
+
+
 def is_structural(constant: Array) -> bool:
     """Whether a constant's values may shape code, and so belong in the cache key.
 
     Shapes, axes, pads, scales and epsilons do, and so do the zero points of symmetric
     quantisation. Anything else is a weight, which is data.
     """
-    if constant.size <= (8 if constant.dtype.kind == "f" else 64):
-        return True
-    return constant.ndim == 1 and constant.dtype.kind == "i" and not constant.any()
+    is_list = constant.ndim == 1 and constant.dtype.kind == "i"
+    return is_small(constant) or (is_list and not constant.any())

@@ -112,7 +112,7 @@ def _plan(graph: Graph, options: Options, compiler: Compiler | None, load: bool)
     identity = fingerprint(graph)
     notes = [cache.note]
     if compiler is None:
-        advice = tuning.advise(cache, identity.key, options)
+        advice = tuning.advise(cache, identity.tuning_key, options)
         if advice.options is None:
             return _all_on_ort(graph, "`omep tune` found ORT fastest for this model on this CPU")
         options = advice.options

@@ -36,3 +36,17 @@ def test_the_sign_of_zero_counts():
 
 def test_weights_count_when_asked():
     assert key(seed=1, with_weights=True) != key(with_weights=True)
+
+
+def with_list(value):
+    inputs, constants = [support.tensor("x", [100], np.int8)], {"w": np.full(100, value, np.int8)}
+    nodes = [support.node("Add", "x w", "y")]
+    return fingerprint(from_model(support.model(nodes, inputs, "y", constants)))
+
+
+def test_a_long_list_of_integers_counts_only_if_it_is_all_zeros():
+    assert with_list(0).key != with_list(1).key == with_list(2).key
+
+
+def test_tuning_results_of_format_1_are_still_found():
+    assert with_list(0).tuning_key == "bbafa9a755ab995ba4fd9a069705b14816cf127f"

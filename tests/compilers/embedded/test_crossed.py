@@ -66,6 +66,12 @@ def test_errors_stay_small_whatever_the_scales_of_rows_and_columns():
         assert errors(got, *pair).max() < 2e-5
 
 
+def test_it_is_the_default_just_where_there_are_spare_adders():
+    whole = Model([op("MatMul", fed((60, 512)), random(512, 96))])
+    default, plain = (crossing(whole.proto, c).run(None, *whole.feeds()) for c in ("auto", "off"))
+    assert np.array_equal(default, plain) != host_cpu().has_spare_adders
+
+
 def test_inputs_that_weights_ignore_leave_no_trace():
     """As when a filter bank meets a spectrum, or features come in very different units."""
     sizes = np.logspace(8, -8, 144, dtype=np.float32)

@@ -42,7 +42,8 @@ class CrossedWeights:
         packed, packing = pack(matrix, target.panel)
         panels, depth, panel = packed.shape
         notes = empty(matrix.dtype, (panel + depth + 2 * panels * panel,))
-        fields = {"matrix": packing.fields, "notes": Out(notes)}
+        fields: dict[str, Any] = {"matrix": packing.fields, "notes": Out(notes)}
+        fields["on_any_cpu"] = target.choices.get("crossed_products") == "on"
         return cls(packed, notes, Call("crossed_weights", fields))
 
     def product(self, a: Tensor, c: Tensor) -> Call:

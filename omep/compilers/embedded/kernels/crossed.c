@@ -209,7 +209,9 @@ static void multiply_strips(const crossed_plan *plan, const omep_gemm_block *blo
       job->later_b.next += job->depth / ROUND * job->later_b.step;
       done = job->panels * PANEL;
     }
-    if (done < block->columns) multiply_plainly(job, a + k, g->a_row, rows, done, block->columns - done);
+    if (done < block->columns) {
+      multiply_plainly(job, a + k, g->a_row, rows, done, block->columns - done);
+    }
     if (job->is_last) {
       omep_finish(&args->epilogue, job->c, g->c_row, block->row + row, rows, block->column,
                   block->columns);
@@ -255,7 +257,7 @@ int omep_crossed(omep_runtime *rt, const omep_crossed_args *args) {
   const omep_gemm_args *g = &args->product;
   crossed_plan plan = {{g}, args, notes_at(args->notes, g->depth, g->columns),
                        round_up(sizeof(scaled_strip) + ROWS * g->depth * sizeof(float), 64)};
-  if (g->rows < FEWEST_ROWS || !*plan.notes.is_dense) {
+  if (g->rows < FEWEST_ROWS || !*plan.notes.may_cross) {
     omep_gemm_args plain = *g;
     plain.epilogue = (omep_loop){unscale_and_finish, &(omep_arg){&plan}};
     return omep_gemm(rt, &plain);

@@ -23,8 +23,8 @@ _Static_assert(LANES == 8 && TILE_VECTORS == 2, "the tile is laid out for 16 reg
 
 /* What `notes` holds, for a depth and for columns padded to whole panels. */
 typedef struct {
-  /* Not zero if the weights suit the identity. */
-  float *is_dense;
+  /* Not zero if the weights and the CPU suit the identity. */
+  float *may_cross;
   /* For each step: the mean square of the scaled weights, over SCALED_SQUARE. */
   float *strengths;
   /* For each column: what undoes its scaling, and the sum of its terms b0 b1. */

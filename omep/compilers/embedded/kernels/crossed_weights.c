@@ -1,5 +1,7 @@
 #include "crossed_weights.h"
 
+#include <cpuid.h>
+
 /* A weight whose square is below this counts as none. */
 #define NEGLIGIBLE (SCALED_SQUARE * 0x1p-24f)
 #define STEPS_PER_UNIT 64
@@ -11,7 +13,7 @@ typedef struct {
 } survey;
 
 INLINE void rule_out(const survey *s) {
-  __atomic_store(s->notes.is_dense, &(float){0}, __ATOMIC_RELAXED);
+  __atomic_store(s->notes.may_cross, &(float){0}, __ATOMIC_RELAXED);
 }
 
 /* The power of two that undoes the scaling of a column. A column of zeros has 0. */
@@ -95,11 +97,20 @@ static void look_for_gaps(const void *context, int64_t panel) {
   }
 }
 
+/* As native/cpu.py judges it: AMD's Zen 3 or later. */
+static bool has_spare_adders(void) {
+  unsigned version, vendor, b, c, d;
+  __cpuid(0, b, vendor, c, d);
+  if (vendor != signature_AMD_ebx) return false;
+  __cpuid(1, version, b, c, d);
+  return (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x19;
+}
+
 int omep_crossed_weights(omep_runtime *rt, const omep_crossed_weights_args *args) {
   const omep_pack_args *m = &args->matrix;
   survey s = {m, notes_at(args->notes, m->depth, m->columns)};
   const int64_t panels = ceil_div(m->columns, PANEL);
-  *s.notes.is_dense = 1;
+  *s.notes.may_cross = args->on_any_cpu || has_spare_adders();
   omep_parallel(rt, scale_panel, &s, panels, m->depth * PANEL);
   for (int64_t column = 0; column < m->columns; column++) s.used_columns += s.notes.factors[column] > 0;
   omep_parallel(rt, measure_steps, &s, ceil_div(m->depth, STEPS_PER_UNIT), panels * STEPS_PER_UNIT * 4);

@@ -60,7 +60,9 @@ INLINE vi32 dot_bytes(vi32 sum, vi32 a, vi32 b) {
 INLINE vu32 bf16_of(vf32 x) { return x == x ? ((vu32)x + 0x8000) & 0xffff0000 : 0x7fc00000; }
 
 /* One word for each lane of the two. */
-INLINE vf32 bf16_pairs(vf32 first, vf32 second) { return (vf32)(bf16_of(first) >> 16 | bf16_of(second)); }
+INLINE vf32 bf16_pairs(vf32 first, vf32 second) {
+  return (vf32)(bf16_of(first) >> 16 | bf16_of(second));
+}
 
 INLINE vf32 dot_bf16(vf32 sum, vi32 a, vi32 b) {
 #if defined(__AVX512BF16__) && LANES == 16

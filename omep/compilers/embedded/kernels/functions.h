@@ -42,7 +42,8 @@ INLINE vf32 exp_f32(vf32 x) {
 /* For softmax: x is at most 0, and results too small to be normal become 0. It is right up to 88 too,
  * and infinite at 89. Up to four vectors go through each step together, which hides latency. */
 INLINE void exp_nonpositive_each(vf32 *x, int count) {
-  const float coefficients[] = {9.671513055e-3f, 5.550733747e-2f, 2.402224208e-1f, 6.931469776e-1f, 1.f};
+  const float coefficients[] = {9.671513055e-3f, 5.550733747e-2f, 2.402224208e-1f,
+                                6.931469776e-1f, 1.f};
   vf32 rounded[4], power[4];
 #define EACH UNROLL for (int i = 0; i < count; i++)
   EACH x[i] = max_f32(x[i], -88.f);

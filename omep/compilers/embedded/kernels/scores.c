@@ -82,7 +82,8 @@ void omep_weigh_values(const omep_score_block *s, const vf32 *before, const vf32
   for (int64_t first = 0, rows; first < s->value_size; first += rows) {
     rows = strip_rows(s->value_size - first);
     ROLLED for (int64_t v = 0; v < s->vectors; v += TILE_VECTORS) {
-      WITH_TILE(rows, min_size(s->vectors - v, TILE_VECTORS), value_tile, s, first, v * LANES, before, after)
+      const int64_t vectors = min_size(s->vectors - v, TILE_VECTORS);
+      WITH_TILE(rows, vectors, value_tile, s, first, v * LANES, before, after)
     }
   }
 }

@@ -65,7 +65,8 @@ INLINE uint64_t first_bytes(const uint8_t *from, int n) {
 }
 #define LOAD_FIRST_LANES(T, from, n)                                                              \
   (sizeof(T) > 1 ? __builtin_masked_load(first_lanes(n), from, (v##T)0)                           \
-                 : ((union { uint64_t bytes; v##T lanes; }){first_bytes((const uint8_t *)from, n)}).lanes)
+                 : ((union { uint64_t bytes; v##T lanes; }){                                    \
+                       first_bytes((const uint8_t *)from, n)}).lanes)
 #endif
 
 #define DEFINE_VECTOR(T, element)                                                                 \

@@ -15,7 +15,9 @@ INLINE int64_t *next_unit(const crew *job, int64_t worker) {
   return (int64_t *)(job->memory + worker * job->floats);
 }
 
-INLINE int64_t first_unit(const crew *job, int64_t worker) { return job->units * worker / job->workers; }
+INLINE int64_t first_unit(const crew *job, int64_t worker) {
+  return job->units * worker / job->workers;
+}
 
 /* A worker does its own share and then helps with the others', and so never waits for another. */
 static void run_worker(const void *context, int64_t worker) {
