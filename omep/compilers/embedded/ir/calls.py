@@ -43,6 +43,14 @@ def pack(matrix: Tensor, panel: int) -> tuple[Tensor, Call]:
     return packed, Call("pack", fields | {"depth": depth, "columns": columns})
 
 
+def packed_product(a: Tensor, a_row: Size, packed: Tensor, c: Tensor) -> dict[str, Any]:
+    """The ``omep_gemm_args`` that fill a matrix. ``a_row`` counts 32-bit words."""
+    rows, columns = c.shape
+    fields: dict[str, Any] = {"batches": 1, "rows": rows, "columns": columns}
+    fields |= {"depth": packed.shape[1], "a": a, "a_row": a_row, "b": packed, "b_is_packed": True}
+    return fields | {"c": Out(c), "c_row": c.strides[0]}
+
+
 def epilogue(value: Tensor, target: Tensor | None = None) -> Epilogue:
     """With as few row axes as can be."""
     shape = [*value.merged_shape(range(value.rank - 1), target or value), value.shape[-1]]

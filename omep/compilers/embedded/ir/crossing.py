@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omep.compilers.embedded.ir.calls import pack
+from omep.compilers.embedded.ir.calls import pack, packed_product
 from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.target import Target
@@ -48,11 +47,6 @@ class CrossedWeights:
 
     def product(self, a: Tensor, c: Tensor) -> Call:
         """Of two matrices with contiguous rows."""
-        (rows, depth), columns = a.shape, c.shape[1]
-        product: Mapping[str, Any] = {
-            **{"batches": 1, "rows": rows, "columns": columns, "depth": depth},
-            **{"a": a, "a_row": a.strides[0], "b": self.packed, "b_is_packed": True},
-            **{"c": Out(c), "c_row": c.strides[0]},
-        }
-        fields = {"product": product, "notes": self.notes}
-        return Call("crossed", fields, columns if c.covers_buffer else None, takes_row_stride=True)
+        fields = {"product": packed_product(a, a.strides[0], self.packed, c), "notes": self.notes}
+        columns = c.shape[1] if c.covers_buffer else None
+        return Call("crossed", fields, columns, takes_row_stride=True)

@@ -13,10 +13,10 @@ from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import bitcast, cast, compute, constant
-from omep.compilers.embedded.ir.calls import pack
+from omep.compilers.embedded.ir.calls import pack, packed_product
 from omep.compilers.embedded.ir.expr import Compute, Expr
 from omep.compilers.embedded.ir.steps import Call, Out
-from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ir.tensor import Tensor, empty, view
 from omep.compilers.embedded.ops import sliding
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
@@ -111,12 +111,9 @@ class _Words:
 
     def result(self, dtype: DType) -> tuple[Tensor, dict[str, Any]]:
         """A place for the product, and the ``omep_gemm_args`` that fill it."""
-        product, depth = empty(dtype, (*self.left.shape[:-1], self.columns)), self.packed.shape[1]
-        return product, {
-            **{"batches": 1, "rows": self.rows, "columns": self.columns, "depth": depth},
-            **{"a": self.left, "a_row": depth, "b": self.packed, "b_is_packed": True},
-            **{"c": Out(product), "c_row": self.columns},
-        }
+        product = empty(dtype, (*self.left.shape[:-1], self.columns))
+        matrix = view(product.buffer, (self.rows, self.columns))
+        return product, packed_product(self.left, self.packed.shape[1], self.packed, matrix)
 
     def product(self, b: Builder, kernel: str, dtype: DType) -> Tensor:
         product, fields = self.result(dtype)
