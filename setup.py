@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-HOOK_FILE = runpy.run_path(str(Path(__file__).parent / "omep" / "provider" / "hook_file.py"))
+HOOK_FILE = runpy.run_path(str(Path(__file__).parent / "omep/session/preload/hook_file.py"))
 
 
 class BuildWithHook(build_py):

@@ -7,7 +7,7 @@ from omep._version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from omep.session import InferenceSession
+    from omep.session.inference_session import InferenceSession
 
 __all__ = ["InferenceSession", "__version__", "enable"]
 
@@ -17,14 +17,14 @@ def enable() -> None:
 
     It is safe to call twice. If the provider cannot load, it warns once and sessions use the CPU.
     """
-    from omep.provider import hook
+    from omep.session.preload import hook
 
     hook.enable()
 
 
 def __getattr__(name: str) -> object:
     if name == "InferenceSession":
-        from omep.session import InferenceSession
+        from omep.session.inference_session import InferenceSession
 
         return InferenceSession
     raise AttributeError(f"module 'omep' has no attribute {name!r}")

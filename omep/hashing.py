@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import os
 from pathlib import Path
 
 import numpy as np
 import xxhash
+
+_ROOT = Path(__file__).parent
 
 
 def digest(*parts: object) -> str:
@@ -28,4 +32,18 @@ def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         while block := file.read(1 << 18):
             hasher.update(block)
+    return hasher.hexdigest()
+
+
+@functools.cache
+def source_digest(*packages: str) -> str:
+    """A key for every file in these folders of omep, at any depth; by default, in all of omep."""
+    hasher = xxhash.xxh3_128()
+    for package in packages or ("",):
+        for folder, children, names in os.walk(_ROOT / package):
+            children[:] = sorted(set(children) - {"__pycache__"})
+            for name in sorted(names):
+                path = Path(folder, name)
+                data = path.read_bytes()
+                hasher.update(b"%b:%d:%b" % (bytes(path.relative_to(_ROOT)), len(data), data))
     return hasher.hexdigest()

@@ -15,7 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import omep
 from omep.errors import OptionError
-from omep.provider.sessions import report_of
+from omep.session.patch import report_of
 from tests import support
 from tests.provider import models
 from tests.provider.processes import run_python

@@ -13,7 +13,7 @@ from omep.analysis.profiling import Kernel, profile
 from omep.graph.links import Links
 from omep.graph.model import Array
 from omep.options import PROVIDER_NAME
-from omep.provider.planning import Plan, watching_plans
+from omep.planning.planner import Plan, watching_plans
 from omep.report import NodeReport, Report
 
 _MADE_BY_ORT = "ORT made it by fusing or re-laying-out nodes that were left to it"

@@ -13,7 +13,7 @@ import onnxruntime
 
 from omep.errors import InputError, OmepError
 from omep.options import PROVIDER_NAME
-from omep.session import InferenceSession
+from omep.session.inference_session import InferenceSession
 
 _HUB_PREFIX = "hf:"
 _NOT_A_MODEL = ("INVALID_PROTOBUF", "does not have a graph", "No graph was found")

@@ -19,7 +19,7 @@ from omep.graph.model import Array, Graph
 from omep.graph.onnx_io import to_model
 from omep.options import PROVIDER_NAME, parse_options
 from omep.provider.verification import disagreement, tolerance_for
-from omep.session import InferenceSession
+from omep.session.inference_session import InferenceSession
 
 
 @dataclass(frozen=True)

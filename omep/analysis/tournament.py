@@ -16,7 +16,7 @@ from omep.errors import CompilerNotFoundError, OmepWarning
 from omep.graph.model import Array
 from omep.native.cache import open_cache
 from omep.options import Options, format_options
-from omep.provider import tuning
+from omep.planning import tuning
 from omep.report import op_types_in
 
 ORT = "ONNX Runtime"

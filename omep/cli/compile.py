@@ -86,8 +86,10 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
     from onnxruntime import GraphOptimizationLevel
 
     from omep.analysis.models import Model
-    from omep.provider import plugin, sessions, splicing
+    from omep.provider import plugin
     from omep.provider.creation import CPUS_KEY
+    from omep.provider.epcontext import splicing
+    from omep.session import patch as sessions
 
     plugin.register(parse_options(options).cache_dir)
     # The graph as a provider sees it. Higher levels would lay it out for this CPU alone.

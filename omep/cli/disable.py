@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from omep.provider import hook_file
+    from omep.session.preload import hook_file
 
     hook_file.set_enabled(False)
     print("The hook is off.")

@@ -79,7 +79,7 @@ def _probe(options: Mapping[str, str]) -> str:
 
     from omep.comparison import relative_error
     from omep.native.cache import open_cache
-    from omep.session import InferenceSession
+    from omep.session.inference_session import InferenceSession
 
     model = onnx.parser.parse_model(
         """<ir_version: 9, opset_import: ["" : 17]>

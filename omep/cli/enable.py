@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from omep.provider import hook_file
+    from omep.session.preload import hook_file
 
     print(f"The hook is on, by {hook_file.set_enabled(True)}. `omep disable` turns it off.")
     return 0

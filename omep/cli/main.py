@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from omep._version import __version__
 from omep.errors import CompilerNotFoundError, InputError, OmepError, OmepWarning, OptionError
-from omep.provider import hook
 from omep.report import printable
+from omep.session.preload import hook
 
 #: Modules of this package, each with HELP, EXAMPLE, add_arguments(parser) and run(args) -> int.
 #: They import what is heavy inside ``run``, so that ``--help`` is quick.

@@ -20,9 +20,9 @@ from pathlib import Path
 from omep.cli import arguments
 from omep.errors import InputError, OmepError
 from omep.options import OPTION_TABLE, format_options, parse_options
-from omep.provider import account
-from omep.provider.hook_file import worker_environment
+from omep.planning import account
 from omep.report import counted, printable
+from omep.session.preload.hook_file import worker_environment
 
 HELP = "run an unmodified program with the provider in every CPU session"
 EXAMPLE = """omep run app.py --its-own-flag

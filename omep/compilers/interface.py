@@ -10,6 +10,9 @@ from pathlib import Path
 from omep.compilers.manifest import Manifest
 from omep.graph.model import Array, Graph, TensorType
 
+#: The packages whose files shape a compiled region.
+SOURCES = ("compilers", "graph", "native")
+
 #: A region that Python runs: its inputs in, its outputs out, both in the region's order.
 HostCall = Callable[[Sequence[Array]], Sequence[Array]]
 

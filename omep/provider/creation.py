@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from omep.provider.ledger import Ledger
+from omep.provider.report_builder import Ledger
 
 if TYPE_CHECKING:
-    from omep.provider.context_writer import ContextNode
+    from omep.provider.epcontext.writer import ContextNode
 
 #: A private session setting, which asks for ``Creation.contexts``: the names of the CPUs to
 #: compile for, with commas between them.

@@ -6,15 +6,14 @@ import ctypes
 import platform
 from pathlib import Path
 
-from omep.hashing import digest
+from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
 from omep.native.loader import load_library
 from omep.native.toolchain import compile_object, link_library
-from omep.provider.shim_note import ShimNote
+from omep.provider.epcontext.shim_note import ShimNote
 
 FILE_NAME = "libomep_shim.so"
 _SOURCES = Path(__file__).with_name("shim")
-_REGION_ABI = Path(__file__).parents[1] / "native" / "region_abi.h"
 # ONNX Runtime's exceptions may unwind through the shim's frames.
 _FLAGS = ("-O2", "-std=gnu11", "-fvisibility=hidden", "-funwind-tables")
 _TIMEOUT_SECONDS = 120
@@ -22,8 +21,7 @@ _TIMEOUT_SECONDS = 120
 
 def shim_identity() -> str:
     """It leaves out the toolchain, so that a compiled model opens where there is none."""
-    sources = [*sorted(_SOURCES.glob("*.[ch]")), _REGION_ABI]
-    return digest(platform.machine(), *_FLAGS, *(path.read_text("utf-8") for path in sources))
+    return digest(platform.machine(), *_FLAGS, source_digest("provider/shim", "native"))
 
 
 def build_shim(folder: Path) -> None:

@@ -19,8 +19,8 @@ from omep.errors import OmepError
 from omep.native.cpu import unsupported_platform
 from omep.options import PROVIDER_NAME
 from omep.provider import abi, creation
+from omep.provider.epcontext.shim_note import ShimNote
 from omep.provider.library import load_shim
-from omep.provider.shim_note import ShimNote
 
 if TYPE_CHECKING:
     from omep.provider.provider import Provider

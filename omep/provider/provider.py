@@ -26,8 +26,8 @@ from omep.provider.regions import Region
 from omep.report import NodeReport, RegionReport
 
 if TYPE_CHECKING:
-    from omep.provider.context_writer import ContextNode
-    from omep.provider.planning import PlannedRegion
+    from omep.planning.planner import PlannedRegion
+    from omep.provider.epcontext.writer import ContextNode
 
 OPTION_PREFIX = f"ep.{PROVIDER_NAME.lower()}."
 #: For memory-safety tests: which end of every buffer lies against a page that cannot be touched.
@@ -201,7 +201,7 @@ class Provider:
         return self.creation.abstain
 
     def _claim_stored(self, offer: Offer) -> None:
-        from omep.provider.context_reader import ContextReader
+        from omep.provider.epcontext.reader import ContextReader
 
         reader = ContextReader(self.creation.config, self._options, offer.model_path)
         for position, node in enumerate(offer.graph.nodes):
@@ -215,7 +215,7 @@ class Provider:
             self.creation.ledger.notes.append("verify needs the model that this was compiled from.")
 
     def _claim_planned(self, offer: Offer) -> Mapping[int, str]:
-        from omep.provider.planning import plan_graph
+        from omep.planning.planner import plan_graph
 
         plan = plan_graph(_without_taken_nodes(offer), self._options, depth=int(bool(offer.scope)))
         report = plan.report()
@@ -223,7 +223,7 @@ class Provider:
         regions = list(zip(plan.regions, report.regions, strict=True))
         claims = [self._load(offer, *pair) for pair in regions]
         if self._compiles_ahead:
-            from omep.provider.context_writer import ContextWriter
+            from omep.provider.epcontext.writer import ContextWriter
 
             writer = ContextWriter(self.creation.config, self._options)
             for claim, node in zip(claims, writer.describe(regions, offer), strict=True):

@@ -17,7 +17,7 @@ from omep.errors import OmepError
 from omep.graph.model import Array, Graph, Node
 from omep.options import PROVIDER_NAME
 from omep.provider import host_nodes
-from omep.provider.sessions import _choose_providers, _pair_up, patch_onnxruntime
+from omep.session.patch import _choose_providers, _pair_up, patch_onnxruntime
 from omep.torch._aten_calls import AtenCall
 
 ATEN_DOMAIN = "org.pytorch.aten"

@@ -15,7 +15,7 @@ import onnxruntime
 import torch
 from torch import fx
 
-from omep.native.cache import digest, open_cache
+from omep.native.cache import digest, open_cache, source_digest
 from omep.torch._settings import ExportSettings
 from omep.torch._values import (
     SCALAR_TYPES,
@@ -103,9 +103,10 @@ def _describe_value(value: Any) -> str:
 @functools.cache
 def exporter_identity() -> str:
     """Another version of any part may export otherwise, or write another format."""
-    sources = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("_*.py"))]
     versions = [importlib.metadata.version(name) for name in ("onnxscript", "onnx_ir")]
-    return digest(*sources, *versions, str(torch.__version__), onnxruntime.__version__)
+    return digest(
+        source_digest("torch"), *versions, str(torch.__version__), onnxruntime.__version__
+    )
 
 
 def _write(graph: ExportedGraph, folder: Path) -> None:

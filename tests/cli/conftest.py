@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 from omep.cli.main import main
-from omep.provider import hook, plugin
+from omep.provider import plugin
+from omep.session.preload import hook
 from tests import support
 
 

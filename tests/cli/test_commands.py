@@ -14,7 +14,7 @@ from omep import InferenceSession
 from omep.analysis import tournament
 from omep.analysis.timing import Timing
 from omep.native.cache import open_cache
-from omep.provider import tuning
+from omep.planning import tuning
 from tests import support
 from tests.provider.planning_double import use_double
 

@@ -6,7 +6,7 @@ import numpy as np
 from omep.compilers.interface import Compiler, Survey
 from omep.compilers.manifest import Manifest
 from omep.native.toolchain import compile_object, link_library
-from omep.provider import planning
+from omep.planning import planner as planning
 from tests import support
 
 _SOURCE = """

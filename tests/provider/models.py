@@ -34,7 +34,7 @@ def expected(given, seed=0):
 
 def check(session, rows=3, seed=0):
     """The session holds compiled code, and answers as ONNX Runtime does."""
-    from omep.provider.sessions import report_of
+    from omep.session.patch import report_of
 
     assert report_of(session).compiled_nodes == 4
     support.assert_same_outputs(session.run(None, feed(rows)), expected(feed(rows), seed))

@@ -17,7 +17,8 @@ from omep.errors import CompileError, CompilerNotFoundError
 from omep.graph.onnx_io import to_model
 from omep.native.process import run_tool
 from omep.native.toolchain import compile_object, link_library
-from omep.provider import planning, tuning
+from omep.planning import planner as planning
+from omep.planning import tuning
 from tests.support import ort_session
 
 

@@ -15,7 +15,7 @@ import pytest
 import omep
 from omep.errors import CacheError, CompileError, CompilerNotFoundError, OmepWarning
 from omep.native import toolchain
-from omep.provider import planning
+from omep.planning import planner as planning
 from tests import support
 from tests.provider import doubles
 from tests.provider.processes import environment, finish, run_python, start_python

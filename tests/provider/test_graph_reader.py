@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from omep.graph.model import DType, TensorType
-from omep.provider import planning
+from omep.planning import planner as planning
 from tests import support
 from tests.support import node, tensor
 

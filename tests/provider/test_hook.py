@@ -7,13 +7,14 @@ import pytest
 
 import omep
 from omep.errors import OmepError, OmepWarning
-from omep.provider import hook, sessions
+from omep.session import patch as sessions
+from omep.session.preload import hook
 from tests import support
 from tests.provider.doubles import MODEL, run, use_double
 from tests.provider.processes import run_python
 from tests.support import CPU, PROVIDER
 
-INSTALL = "from omep.provider.hook import install; install(); install()\n"
+INSTALL = "from omep.session.preload.hook import install; install(); install()\n"
 
 
 def test_importing_omep_loads_nothing():

@@ -16,8 +16,9 @@ from omep.native.cache import open_cache
 from omep.native.process import run_tool
 from omep.options import Options
 from omep.partition import limits
-from omep.provider import building, recovery
-from omep.provider.planning import plan_graph
+from omep.planning import bisection as recovery
+from omep.planning import jobs as building
+from omep.planning.planner import plan_graph
 from tests import support
 from tests.provider.planning_double import CompilerDouble, use_double
 

@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import TensorProto
 
 import omep
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tools.random_graphs.case import model_of
 from tools.random_graphs.draft import USUAL
 from tools.random_graphs.operators import EXCLUDED

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import re
 import shutil
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from omep.compilers.embedded.render.library import Source
 from omep.compilers.embedded.target import Target
-from omep.hashing import digest
+from omep.hashing import digest, source_digest
 from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
 from omep.native.toolchain import compile_object, link_library, toolchain_identity
@@ -25,40 +24,40 @@ LIBRARY = "region.so"
 _FLAGS = (
     *("-O2", "-std=gnu11", "-ffp-contract=on", "-fno-math-errno", "-fwrapv", "-fwrapv-pointer"),
     *("-fno-strict-aliasing", "-fvisibility=hidden", "-ffunction-sections", "-fno-vectorize"),
-    *("-fno-slp-vectorize", "-Wno-psabi", f"-I{KERNELS}"),
+    *("-fno-slp-vectorize", "-Wno-psabi"),
 )
 
 
-def _included(path: Path) -> list[Path]:
-    names = re.findall(r'^#include "(\w+\.h)"', path.read_text(), re.MULTILINE)
-    return [KERNELS / name for name in names if (KERNELS / name).exists()]
+def _units_of(headers: list[Path]) -> list[Path]:
+    """The C files behind these headers and all that they include.
 
-
-def _closure(first: list[Path], *, with_sources: bool) -> list[Path]:
-    """With all that they include. ``x.h`` is implemented by ``x.c`` and by each ``x_*.c``."""
-    found = list(first)
+    ``x.h`` is implemented by ``x.c`` and by each ``x_*.c`` beside it.
+    """
+    found = list(headers)
     for path in found:
-        more = _included(path)
-        if with_sources and path.suffix == ".h":
-            more += [*KERNELS.glob(f"{path.stem}.c"), *sorted(KERNELS.glob(f"{path.stem}_*.c"))]
+        names = re.findall(r'^#include "(\w+/\w+\.h)"', path.read_text("utf-8"), re.MULTILINE)
+        more = [KERNELS / name for name in names]
+        if path.suffix == ".h":
+            for pattern in (f"{path.stem}.c", f"{path.stem}_*.c"):
+                more += sorted(path.parent.glob(pattern))
         found += (other for other in more if other not in found)
-    return found
+    return [path for path in found if path.suffix == ".c"]
 
 
-@functools.cache
-def _text_of_unit(unit: Path) -> str:
-    return "".join(path.read_text() for path in _closure([unit], with_sources=False))
+def kernel_key(unit: Path, target: Target) -> str:
+    """The cache key of a tuned kernel's object file."""
+    sources = source_digest("compilers/embedded/kernels", "native")
+    return digest(toolchain_identity(), *target.flags, *_FLAGS, sources, unit.name)
 
 
 def build_library(
     source: Source, target: Target, cache: Cache, folder: Path, timeout: float
 ) -> None:
     deadline = time.monotonic() + timeout
-    flags = (*target.flags, *_FLAGS)
+    flags = (*target.flags, *_FLAGS, f"-I{KERNELS}")
     generated = folder / "region.c"
     generated.write_text(source.text)
-    headers = [KERNELS / f"{name}.h" for name in ("common", *sorted(source.kernels))]
-    units = [path for path in _closure(headers, with_sources=True) if path.suffix == ".c"]
+    units = _units_of([KERNELS / name for name in source.headers])
 
     def compile_to(unit: Path, output: Path) -> None:
         compile_object(unit, output, flags, max(deadline - time.monotonic(), 0.001))
@@ -69,7 +68,7 @@ def build_library(
             compile_to(unit, output)
             return output
         # Tuned kernels are built once for each CPU.
-        key = digest(toolchain_identity(), *flags[:-1], _text_of_unit(unit))
+        key = kernel_key(unit, target)
         with cache.entry("kernel", key, lambda into: compile_to(unit, into / "kernel.o")) as entry:
             shutil.copyfile(entry.folder / "kernel.o", output)
         return output

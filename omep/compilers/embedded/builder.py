@@ -46,7 +46,7 @@ class Builder:
         self.divisors: list[Size] = []
         #: For a result that is a tensor with zeros around it: that tensor, and the widths.
         self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
-        #: For bytes and their zero point: what ``kernels/row_lengths.h`` made of them.
+        #: For bytes and their zero point: what ``kernels/gemm/row_lengths.h`` made of them.
         self.row_lengths: dict[tuple[Tensor, Tensor], Tensor] = {}
         self._varying: set[Buffer] = set()
         self._stored: dict[Tensor, Tensor] = {}

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from omep.compilers.embedded.target import Target
-from omep.compilers.interface import Compiler, Survey
+from omep.compilers.interface import SOURCES, Compiler, Survey
 from omep.compilers.manifest import Manifest
 from omep.errors import OmepWarning
 from omep.graph.model import Graph
-from omep.hashing import digest
+from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
 from omep.native.cpu import Cpu, host_cpu
 from omep.native.toolchain import toolchain_identity
 from omep.options import Options
-
-
-@functools.cache
-def _own_source() -> str:
-    package = Path(__file__).parent
-    files = [path for path in package.rglob("*") if path.suffix in (".py", ".c", ".h")]
-    files += [package.parents[1] / "graph" / "symbolic.py"]
-    return digest(*(path.read_bytes() for path in sorted(files)))
 
 
 class EmbeddedCompiler(Compiler):
@@ -48,7 +39,7 @@ class EmbeddedCompiler(Compiler):
             repr((target.multiplies_in_bf16, target.crosses_products)),
             repr(sorted(target.choices.items())),
         )
-        return digest(_own_source(), toolchain_identity(), *facts)
+        return digest(source_digest(*SOURCES), toolchain_identity(), *facts)
 
     def choices(self) -> Mapping[str, Sequence[str]]:
         return self._target.useful_choices()

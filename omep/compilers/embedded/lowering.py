@@ -78,7 +78,7 @@ class GraphLowering:
         if not any(name in self._users or name in self._measured for name in node.outputs):
             return {}
         # Importing onnx is slow, and most models never get here.
-        from omep.compilers.embedded.inference import infer_results
+        from omep.graph.shape_inference import infer_results
 
         given = {name: self._types[name] for name in node.inputs if name in self._types}
         given |= {name: self.type_of(name) for name in node.inputs if name in self.values}

@@ -63,7 +63,7 @@ class Target:
 
     @property
     def crosses_products(self) -> bool:
-        """Whether to use ``kernels/crossed.h``. The choice ``on`` lets any host test it."""
+        """Whether to use ``kernels/gemm/crossed.h``. The choice ``on`` lets any host test it."""
         choice = self.choices.get("crossed_products", "auto")
         is_wanted = choice == "on" or (choice == "auto" and self.cpu.has_spare_adders)
         return (

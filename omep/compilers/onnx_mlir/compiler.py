@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from pathlib import Path
 
-from omep.compilers.interface import Compiler, HostCall, Survey
+from omep.compilers.interface import SOURCES, Compiler, HostCall, Survey
 from omep.compilers.manifest import Manifest
 from omep.compilers.onnx_mlir.discovery import find_onnx_mlir
 from omep.compilers.onnx_mlir.flags import parse_flags, with_defaults
 from omep.graph.model import Graph
-from omep.hashing import digest
+from omep.hashing import digest, source_digest
 from omep.native.cpu import host_cpu
 from omep.native.toolchain import toolchain_identity
 from omep.options import Options
-
-
-@functools.cache
-def _source_digest() -> str:
-    """omep's own rules and adapter shape the code too."""
-    paths = sorted(Path(__file__).parent.rglob("*"))
-    return digest(*(path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h")))
 
 
 class OnnxMlirCompiler(Compiler):
@@ -39,7 +31,7 @@ class OnnxMlirCompiler(Compiler):
             import_om_pyrt()
 
     def identity(self) -> str:
-        rest = digest(self.installation.identity, toolchain_identity(), _source_digest())
+        rest = digest(self.installation.identity, toolchain_identity(), source_digest(*SOURCES))
         return " | ".join([self.installation.version, *self.flags, host_cpu().identity, rest])
 
     def survey(self, graph: Graph) -> Survey:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from omep.compilers.embedded.inference import infer_results
 from omep.compilers.interface import Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
@@ -12,6 +11,7 @@ from omep.compilers.onnx_mlir.program import GIVEN, Program, Step, Value
 from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
 from omep.compilers.onnx_mlir.sizes import RefusalError
 from omep.graph.model import Graph, Node, TensorType
+from omep.graph.shape_inference import infer_results
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tests.compilers.embedded import emulation
 from tests.compilers.embedded.expressions import on_this_cpu
 

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tests.support import compiled_session, model, node, ort_session, random, tensor
 
 GEOMETRIES = ("16x32", "8x16", "4x32", "4x16")

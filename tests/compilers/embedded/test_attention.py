@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omep.native.cpu import host_cpu
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tests.compilers.embedded.expressions import (
     INF,
     NAN,

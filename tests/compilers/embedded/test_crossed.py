@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omep.native.cpu import cpu_from_cpuinfo, host_cpu, named_cpu
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tests.compilers.embedded.expressions import Model, calls, check, fed, on_this_cpu, op
 from tests.support import random
 

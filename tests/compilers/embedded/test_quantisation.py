@@ -10,7 +10,7 @@ from omep.errors import OmepWarning
 from omep.graph.onnx_io import from_model
 from omep.native.cpu import host_cpu, named_cpu
 from omep.options import parse_options
-from omep.provider.tuning import trial
+from omep.planning.tuning import trial
 from tests.support import (
     assert_matches_ort,
     compiled_session,

@@ -35,7 +35,7 @@ def unit_strides(matrices: Tensor) -> tuple[Size, Size]:
 
 
 def pack(matrix: Tensor, panel: int) -> tuple[Tensor, Call]:
-    """A 2-D view with one unit stride as ``kernels/pack.h`` lays it out, and the step to do so."""
+    """A 2-D view with one unit stride as ``kernels/gemm/pack.h`` lays it out, and the step."""
     depth, columns = matrix.shape
     packed = empty(matrix.dtype, (sym.ceildiv(columns, panel), depth, panel))
     row, column = unit_strides(matrix)

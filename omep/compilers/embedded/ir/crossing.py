@@ -1,4 +1,4 @@
-"""Calls of the crossed product, which ``kernels/crossed.h`` explains."""
+"""Calls of the crossed product, which ``kernels/gemm/crossed.h`` explains."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
-#: As in ``kernels/crossed.h`` and ``kernels/crossed.c``.
+#: As in ``kernels/gemm/crossed.h`` and ``kernels/gemm/crossed.c``.
 _ROUND, _FEWEST_ROWS = 8, 45
 #: Each row and each column has work of its own, which a smaller matrix does not repay.
 _LEAST_SIDE, _LEAST_WEIGHTS = 96, 96 * 192

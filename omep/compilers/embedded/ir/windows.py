@@ -1,4 +1,4 @@
-"""Windows that slide over images, as ``kernels/window.h`` takes them."""
+"""Windows that slide over images, as ``kernels/conv/window.h`` takes them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from omep.graph.symbolic import Size
 
 
 class Combination(enum.IntEnum):
-    """What ``kernels/channelwise.h`` makes of a window."""
+    """What ``kernels/conv/channelwise.h`` makes of a window."""
 
     WEIGHTED_SUM = 0
     MAXIMUM = 1

@@ -12,7 +12,7 @@ from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
 from omep.compilers.embedded.passes.preparation import split_off_preparation
-from omep.compilers.embedded.passes.products import call_gemm
+from omep.compilers.embedded.passes.selection import call_gemm
 from omep.compilers.embedded.target import Target
 
 PASSES: tuple[Callable[[Program, Target], None], ...] = (

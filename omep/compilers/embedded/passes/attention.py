@@ -20,7 +20,7 @@ from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
-#: OMEP_LARGEST_HEAD in kernels/attention.h.
+#: OMEP_LARGEST_HEAD in kernels/attention/attention.h.
 _LARGEST_HEAD = 256
 _SCORE = Tile(DType.FLOAT32)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from omep.compilers.embedded.ir.steps import Call, Program
 from omep.compilers.embedded.render.driver import Driver
@@ -14,6 +15,7 @@ class Source:
     text: str
     #: The tuned kernels that it calls.
     kernels: frozenset[str]
+    headers: tuple[str, ...]
     #: The region's constants that it is prepared with.
     weights: tuple[int, ...]
 
@@ -36,11 +38,14 @@ def render_library(program: Program, lanes: int) -> Source:
 
     steps = (*program.preparation, *program.steps)
     kernels = frozenset(step.kernel for step in steps if isinstance(step, Call))
+    root = Path(__file__).parents[1] / "kernels"
+    found = (next(root.rglob(f"{name}.h")) for name in ("region", *sorted(kernels)))
+    headers = tuple(str(path.relative_to(root)) for path in found)
     sections = [
-        "\n".join(f'#include "{header}.h"' for header in ("region", *sorted(kernels))),
+        "\n".join(f'#include "{header}"' for header in headers),
         *(f"LOOP void {name}({PARAMETERS}) {{\n{body}\n}}" for body, name in loop_names.items()),
         prepare,
         run,
         f"EXPORT_REGION({len(kept)})\n",
     ]
-    return Source("\n\n".join(sections), kernels, tuple(weights.values()))
+    return Source("\n\n".join(sections), kernels, headers, tuple(weights.values()))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from omep.compilers.embedded.ir.expr import Compute, Const
 from omep.graph.model import DType
 
-#: ``{T}`` is the element type of the last operand, as ``kernels/vector.h`` names it.
+#: ``{T}`` is the element type of the last operand, as ``kernels/simd/vector.h`` names it.
 _OPERATIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -39,7 +39,7 @@ _OPERATIONS = {
     "where": "SELECT({0}, {1}, {2})",
 }
 
-#: Functions of ``kernels/functions.h`` for float32. Everything else is libm's, lane by lane.
+#: Functions of ``kernels/simd/functions.h`` for float32. Everything else is libm's, lane by lane.
 _VECTOR_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "erf", "tanh", "gelu"})
 
 

@@ -1,0 +1,46 @@
+/* Convolution of stride 1 and one group with fewer multiplications: tiles of the input are
+ * transformed, multiplied point by point with transformed filters, and transformed back. */
+#ifndef OMEP_WINOGRAD_H
+#define OMEP_WINOGRAD_H
+
+#include "conv/conv.h"
+
+/* ops/winograd.py keeps within it. */
+#define MOST_WINOGRAD_CHANNELS 4096
+
+typedef struct {
+  /* Runs instead if the input is too small to gain. It also runs afterwards if a result is not
+   * finite, because the transforms spread NaN and infinity over a whole tile. */
+  omep_conv_args direct;
+  bool is_worthwhile;
+  /* Along y there is one point, or as many as along x. */
+  int64_t points_y, points_x;
+  /* As omep_spectra leaves them. */
+  omep_layout spectral;
+  const float *spectra;
+  /* These stand for the direct one's. */
+  omep_loop epilogue;
+  const float *companion;
+} omep_winograd_args;
+
+int omep_winograd(omep_runtime *rt, const omep_winograd_args *args);
+
+/* A tile's inputs and outputs, in row-major order. Those outside the image point at spare memory. */
+#define MOST_TILE_POINTS 64
+
+/* Each channel goes to to[point * point_step + channel]. */
+typedef void omep_input_transform(float *to, int64_t point_step, const float *const *pixels,
+                                  int64_t channels);
+/* Returns whether the results are finite. */
+typedef bool omep_output_transform(float *const *pixels, int64_t height, int64_t width,
+                                   const float *from, int64_t point_step, const float *bias,
+                                   int64_t columns);
+
+typedef struct {
+  omep_input_transform *input;
+  omep_output_transform *output;
+} omep_transforms;
+
+omep_transforms omep_winograd_transforms(int64_t points_y, int64_t points_x);
+
+#endif

@@ -1,0 +1,43 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ops.math.elementwise import WIDE_NUMBERS
+from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
+
+
+@operator("CumSum", "CumProd", reads=Reads.MEMORY)
+def lower_scan(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*WIDE_NUMBERS)
+    if op[1].count != 1:
+        raise UnsupportedError("there is not exactly one axis")
+    x, (axis,) = b.dense(op[0]), b.sizes(op[1])
+    fits = sym.less(-x.rank - 1, axis) * sym.less(axis, x.rank)
+    b.require(fits, "axis {} does not fit rank {}", axis, x.rank)
+    axis = sym.select(sym.less(axis, 0), axis + x.rank, axis)
+
+    def span(holds: Callable[[int], Size]) -> Size:
+        return sym.product(sym.select(holds(i), size, 1) for i, size in enumerate(x.shape))
+
+    result = empty(x.dtype, x.shape)
+    fields = {
+        "to": Out(result),
+        "from": x,
+        "outer": span(lambda i: sym.less(i, axis)),
+        "length": span(lambda i: sym.equal(i, axis)),
+        "inner": span(lambda i: sym.less(axis, i)),
+        "element_bytes": x.dtype.numpy.itemsize,
+        "is_float": x.dtype.is_float,
+        "multiplies": op.type == "CumProd",
+        "is_reversed": bool(op.attribute("reverse", 0)),
+        "is_exclusive": bool(op.attribute("exclusive", 0)),
+    }
+    b.emit(Call("scan", fields))
+    return result

@@ -1,0 +1,113 @@
+"""Pools."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
+from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
+from omep.compilers.embedded.ir.tensor import Tensor, position
+from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
+from omep.compilers.embedded.ops.conv import planes, sliding
+from omep.compilers.embedded.ops.math.reductions import mean
+from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+def _require_pixels(b: Builder, x: Tensor) -> None:
+    for size in x.shape[1:]:
+        b.require(sym.either(sym.less(0, size), sym.equal(x.shape[0], 0)), "an axis has size 0")
+
+
+def _outputs(b: Builder, op: Operation, size: Size, slide: Slide, after: Size) -> Size:
+    room = size + slide.pad + after - slide.span
+    is_exact = sym.exact_quotient(room, slide.stride) is not None
+    if op.attribute("ceil_mode", 0):
+        # No window may start in the padding at the end.
+        starts = sym.ceildiv(size + slide.pad, slide.stride)
+        outputs = sym.minimum(sym.ceildiv(room + slide.stride, slide.stride), starts)
+    elif is_exact or (sym.lowest(room - size) >= -1 and slide.pad != 0):
+        # Convolution's formula, so that sizes compare equal. Here only an empty axis differs.
+        outputs = sym.floordiv(room + slide.stride, slide.stride)
+    else:
+        outputs = sym.truncdiv(room, slide.stride) + 1
+    b.require(sym.less(-1, outputs), "size {} is too small for the kernel", size)
+    return sym.maximum(outputs, 0)
+
+
+def _counts(slide: Slide, low: Size, high: Size) -> Tensor:
+    """How many taps of each window lie in this range."""
+    start = position((slide.outputs,), 0).map("mul", slide.stride).map("sub", from_size(slide.pad))
+    below = []
+    for bound in (low, high):
+        room = compute("sub", from_size(bound + slide.dilation - 1), start.expr)
+        taps = compute("quotient", compute("max", room, 0), slide.dilation)
+        below.append(compute("min", taps, slide.taps))
+    return Tensor(start.shape, cast(compute("sub", below[1], below[0]), DType.FLOAT32))
+
+
+@operator("MaxPool", "AveragePool", reads=Reads.MEMORY)
+def lower_pool(b: Builder, op: Operation) -> Tensor:
+    if op.type == "MaxPool" and op[0].dtype in (DType.UINT8, DType.INT8):
+        real = b.in_memory(Tensor(op[0].shape, cast(op[0].expr, DType.FLOAT32)))
+        b.gain -= storing_cost(real)
+        pooled = lower_pool(b, replace(op, inputs=(real,)))
+        # A dilated window may hold nothing but padding.
+        pooled = pooled.map("max", int(np.iinfo(op[0].dtype.numpy).min))
+        return Tensor(pooled.shape, cast(pooled.expr, op[0].dtype))
+    rank, x = sliding.spatial_rank(op), op[0]
+    if not op.attribute("kernel_shape"):
+        raise UnsupportedError("kernel_shape is missing")
+    pairs = sliding.slides(op, sliding.per_axis(op, "kernel_shape", rank, 1))
+    if any(sym.lowest(pad) >= s.taps for s, after in pairs for pad in (s.pad, after)):
+        raise UnsupportedError("the padding is as large as the kernel")
+    if op.type == "AveragePool" and any(s.dilation > 1 and s.pad + a != 0 for s, a in pairs):
+        raise UnsupportedError("a dilated window might hold nothing but padding")
+    _require_pixels(b, x)
+    slides = [
+        replace(slide, outputs=_outputs(b, op, size, slide, after))
+        for size, (slide, after) in zip(x.shape[2:], pairs, strict=True)
+    ]
+    windows = Windows(sliding.as_images(x), *sliding.both_slides(slides))
+    kind = Combination.MAXIMUM if op.type == "MaxPool" else Combination.SUM
+    if planes.suits(windows):
+        images = planes.combine(b, windows, "max" if op.type == "MaxPool" else "add")
+    else:
+        images = sliding.channelwise(b, windows, kind, x.shape[1])
+    result = sliding.from_images(images, rank)
+    # ORT has vector code only for two axes.
+    lanes = b.target.lanes if rank == 2 else 1.5
+    results = sym.hint(windows.for_gains().pixels * x.shape[1])
+    sliding.charge(b, -results * (windows.taps * 0.8 + 4) / lanes)
+    if kind == Combination.MAXIMUM:
+        return result
+
+    if op.attribute("count_include_pad", 0) and op.opset < 19 and not op.attribute("ceil_mode", 0):
+        # ORT's older kernel counts every tap, even of a window larger than the padded input.
+        return result.map("div", windows.taps)
+    divisor = from_size(1, x.dtype)
+    for axis, slide, (_, after) in zip(range(2, x.rank), slides, pairs, strict=True):
+        low, high = (-slide.pad, after) if op.attribute("count_include_pad", 0) else (0, 0)
+        counts = b.in_memory(_counts(slide, low, x.shape[axis] + high))
+        divisor = compute("mul", sliding.along(counts, axis, result.shape).expr, divisor)
+    return result.map("div", divisor)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool", reads=Reads.MEMORY)
+def lower_global_pool(b: Builder, op: Operation) -> Tensor:
+    op.require_types(DType.FLOAT32)
+    return global_pool(b, op[0], averages=op.type == "GlobalAveragePool")
+
+
+def global_pool(b: Builder, x: Tensor, *, averages: bool) -> Tensor:
+    axes = range(2, x.rank)
+    if not axes:
+        raise UnsupportedError("the input has no spatial axis")
+    _require_pixels(b, x)
+    if averages:
+        return mean(b, x, axes)
+    return b.reduce("max", sliding.without_nan(x), axes)

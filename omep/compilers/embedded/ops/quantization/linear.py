@@ -1,0 +1,154 @@
+"""Quantisation to and from integers, and the products that take integers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus
+from omep.compilers.embedded.ir.expr import Compute, Expr, loads
+from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
+from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
+from omep.compilers.embedded.ops.quantization.narrow import BYTES, Quantised, integer_product
+from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+_INTEGERS = (*BYTES, DType.UINT16, DType.INT16)
+
+
+def spread(b: Builder, x: Tensor, parameter: Tensor, axis: int, block: int = 0) -> Expr:
+    """A scale or a zero point over ``x``: one for all, one along the axis, or one for a block."""
+    if parameter.count == 1 and not block:
+        return b.reshape(parameter, ()).broadcast_to(x.shape).expr
+    (axis,) = normal_axes([axis], x.rank)
+    if parameter.rank != (x.rank if block else 1):
+        raise UnsupportedError("the rank of a scale or a zero point does not fit")
+    if not block:
+        b.require_equal(parameter.shape[0], x.shape[axis], "the counts of scales and of slices")
+        return parameter.arranged([0 if a == axis else None for a in range(x.rank)]).expr
+    blocks = sym.ceildiv(x.shape[axis], block)
+    for have, want in zip(parameter.shape, replaced(x.shape, axis, blocks), strict=True):
+        b.require_equal(have, want, "the counts of scales and of blocks")
+    repeated = parameter.arranged([*range(axis + 1), None, *range(axis + 1, x.rank)])
+    repeated = repeated.broadcast_to(replaced(repeated.shape, axis + 1, block))
+    return b.reshape(repeated, replaced(x.shape, axis, blocks * block)).expr
+
+
+def quantised(
+    b: Builder, x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int, block: int = 0
+) -> Quantised:
+    if scale is not None and scale.dtype != DType.FLOAT32:
+        raise UnsupportedError("the scale is not float32")
+    offset = constant(DType.INT32, 0) if zero is None else spread(b, x, zero, axis, block)
+    factor = constant(DType.FLOAT32, 1) if scale is None else spread(b, x, scale, axis, block)
+    return Quantised(x, cast(offset, DType.INT32), factor)
+
+
+def rounded(x: Tensor, zero: Expr, dtype: DType) -> Tensor:
+    """Scaled values as integers: ties go to even, and NaN to the lowest, as in ORT."""
+    limits, offset = np.iinfo(dtype.numpy), cast(zero, DType.FLOAT32)
+    low, high = compute("sub", limits.min, offset), compute("sub", limits.max, offset)
+    above = compute("where", compute("less", low, x.expr), x.expr, low)
+    within = compute("where", compute("less", above, high), above, high)
+    return Tensor(x.shape, nearest_plus(within, zero, dtype))
+
+
+def _in_steps(b: Builder, x: Tensor, step: Expr) -> Tensor:
+    """``x / step``. As in ORT, the sums of an integer product take all their scales at once."""
+    value, bias = x.expr, None
+    if isinstance(value, Compute) and value.op == "add":
+        value, bias = value.children
+    match value:
+        case Compute(op="mul", children=(Compute(op="cast", children=(sums,)) as real, scale)):
+            parts = [part for part in (scale, bias) if part]
+            is_product = any(load.dtype == DType.INT32 for load in loads(sums))
+            is_by_column = len(step.axes.union(*(part.axes for part in parts))) <= 1
+            if is_product and is_by_column and not Quantised.behind(Tensor(x.shape, value)):
+                terms = [b.in_memory(x.part(compute("div", part, step))).expr for part in parts]
+                return Tensor(x.shape, compute("fma" if bias else "mul", real, *terms))
+    return x.map("div", step)
+
+
+def quantise(b: Builder, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """With one scale for all."""
+    if scale.count != 1 or zero.dtype not in BYTES:
+        raise UnsupportedError("the result has several scales, or is not of bytes")
+    into = quantised(b, x, scale, zero, 0)
+    return rounded(_in_steps(b, x, into.scale), into.zero, zero.dtype)
+
+
+def _as_declared(b: Builder, op: Operation) -> Quantised:
+    axis, block = op.attribute("axis", 1), op.attribute("block_size", 0)
+    return quantised(b, op[0], op[1], op.optional(2), axis, block)
+
+
+@operator("QuantizeLinear")
+def lower_quantize(b: Builder, op: Operation) -> Tensor:
+    op.require_types(DType.FLOAT32)
+    dtype = op[2].dtype if op.optional(2) else op.attribute("output_dtype") or DType.UINT8
+    if dtype not in _INTEGERS or op.attribute("precision", 0) not in (0, DType.FLOAT32):
+        raise UnsupportedError("the result's type or the precision is not supported")
+    into = _as_declared(b, op)
+    return rounded(_in_steps(b, op[0], into.scale), into.zero, DType(dtype))
+
+
+@operator("DequantizeLinear")
+def lower_dequantize(b: Builder, op: Operation) -> Tensor:
+    op.require_types(*_INTEGERS, DType.INT32)
+    if op.attribute("output_dtype", 0) not in (0, DType.FLOAT32):
+        raise UnsupportedError("the result is not float32")
+    real = _as_declared(b, op).real
+    # Fusing it saves nothing: ORT never stores it either.
+    b.gain -= storing_cost(real)
+    return real
+
+
+@operator("DynamicQuantizeLinear", reads=Reads.MEMORY)
+def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
+    x = b.in_memory(op[0])
+    rows = x.arranged([*x.memory_order(), None]) if x.rank else x.arranged([None, None])
+    # One loop finds both ends of a row while it is in the cache: the highest, and minus the lowest.
+    highest, lowest = (b.reduce(end, rows, [rows.rank - 2]).expr for end in ("max", "min"))
+    pairs = (*rows.shape[:-2], 1, 2)
+    is_first = compute("equal", position(pairs, len(pairs) - 1).expr, 0)
+    ends = b.dense(Tensor(pairs, compute("where", is_first, highest, compute("neg", lowest))))
+    ends = b.dense(b.reshape(b.reduce("max", ends, range(ends.rank - 1)), (2,)).map("max", 0))
+    above, below = (ends.sliced(0, i, 1).arranged([]) for i in range(2))
+
+    span = above.map("add", below.expr)
+    step = compute("where", compute("equal", span.expr, 0), 1, compute("div", span.expr, 255))
+    scale = b.dense(Tensor((), step))
+    zero = b.dense(rounded(below.map("div", scale.expr), constant(DType.INT32, 0), DType.UINT8))
+    return [quantise(b, x, scale, zero), scale, zero]
+
+
+def require_bytes(op: Operation, *positions: int) -> None:
+    for at in positions:
+        op.require_types(*BYTES, position=at)
+
+
+@operator("MatMulInteger", reads=Reads.MEMORY)
+def lower_matmul_integer(b: Builder, op: Operation) -> Tensor:
+    require_bytes(op, 0, 1)
+
+    def multiply(x: Tensor, w: Tensor) -> Tensor:
+        left = quantised(b, x, None, op.optional(2), -2)
+        right = quantised(b, w, None, op.optional(3), -1)
+        if w.rank > 2:
+            return matmul(b, left.centred, right.centred)
+        b.require_equal(x.shape[-1], w.shape[0], "the inner sizes")
+        return integer_product(b, left, right)
+
+    return with_vectors_as_matrices(multiply, op[0], op[1])
+
+
+@operator("QLinearMatMul", reads=Reads.MEMORY)
+def lower_qlinear_matmul(b: Builder, op: Operation) -> Tensor:
+    require_bytes(op, 0, 3)
+
+    def multiply(x: Tensor, w: Tensor) -> Tensor:
+        left, right = quantised(b, x, op[1], op[2], -2), quantised(b, w, op[4], op[5], -1)
+        return matmul(b, left.real, right.real)
+
+    return quantise(b, with_vectors_as_matrices(multiply, op[0], op[3]), op[6], op[7])

@@ -1,0 +1,1 @@
+"""Operators that move, cut or index elements."""

@@ -1,0 +1,1 @@
+"""From a graph to loaded regions, through the cache. Nothing here knows the shim."""

@@ -1,0 +1,1 @@
+"""Compiled models: EPContext nodes, and the native code inside them."""

@@ -1,0 +1,101 @@
+"""The preload hook: ``import onnxruntime`` alone makes the provider's name work.
+
+Python runs ``install`` as it starts, so this module imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+VARIABLE = "OMEP_ENABLE"
+_own_sessions_spared = False
+
+
+def takes_every_session() -> bool:
+    return os.environ.get(VARIABLE, "").lower() == "all" and not _own_sessions_spared
+
+
+def spare_own_sessions() -> None:
+    """For omep's commands, whose reference sessions must stay ONNX Runtime's own."""
+    global _own_sessions_spared
+    _own_sessions_spared = True
+
+
+def enable() -> None:
+    from omep.session.preload.hook_file import worker_environment
+
+    os.environ.update(worker_environment("all" if takes_every_session() else "1"))
+    activate()
+
+
+def activate() -> None:
+    import onnxruntime  # noqa: F401 (first, for the hook may call this function from within)
+
+    from omep.errors import CompilerNotFoundError
+    from omep.provider import plugin
+    from omep.session import patch as sessions
+
+    sessions.patch_onnxruntime()
+    try:
+        plugin.register()
+    except CompilerNotFoundError:
+        return  # A compiled model needs none. Any other session will say that it is missing.
+    except Exception as error:
+        sessions.warn_unavailable(error)
+
+
+def install() -> None:
+    if "onnxruntime" in sys.modules:
+        _activate_safely()
+    elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+
+
+def _activate_safely() -> None:
+    """The program may know nothing of omep, so nothing here may stop its import."""
+    try:
+        activate()
+    except Exception as error:
+        print(
+            f"omep: OnnxMlirProvider cannot load ({type(error).__name__}: {error}). "
+            f"Reinstall omep, or turn its hook off with {VARIABLE}=0.",
+            file=sys.stderr,
+        )
+
+
+class _Finder:
+    """Finds onnxruntime as the other finders would, and activates omep once it has loaded."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "onnxruntime" or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_activate(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:
+                _activate_safely()
+
+        spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
+        return spec
