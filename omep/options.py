@@ -25,6 +25,7 @@ class Options:
     exclude_ops: frozenset[str] = frozenset()
     on_error: str = "fallback"
     precision: str = "fp32"
+    winograd: str = "auto"
     runtime: str = "native"
     verify: int = 0
     compile_timeout: float = 300.0
@@ -114,6 +115,7 @@ OPTION_TABLE = (
     Option("exclude_ops", "op types to leave on ORT", convert=_op_types, metavar="OP,OP"),
     Option("on_error", "what a failed compile leads to", ("fallback", "raise")),
     Option("precision", "the inputs of matrix products", ("fp32", "bf16")),
+    Option("winograd", "whether convolutions may use Winograd's method", ("auto", "off")),
     Option("runtime", "what calls onnx-mlir's libraries", ("native", "om_pyrt")),
     Option("verify", "compare regions with ORT on the first N runs", convert=_count, metavar="N"),
     Option("compile_timeout", "the time for one region", convert=_seconds, metavar="SECONDS"),

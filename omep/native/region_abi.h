@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define OMEP_ABI_VERSION 1
+#define OMEP_ABI_VERSION 2
 
 enum omep_status {
   OMEP_OK = 0,
@@ -26,7 +26,7 @@ typedef struct {
 /* One call's services. Only the calling thread may use them, never a task. */
 typedef struct omep_runtime omep_runtime;
 struct omep_runtime {
-  /* The three that return memory return null only on failure, even for zero bytes. They have
+  /* Those that return memory return null only on failure, even for zero bytes. They have
    * then recorded the cause, and the region returns OMEP_NO_MEMORY. */
 
   /* Makes an output, once each. It overlaps no input. */
@@ -42,6 +42,18 @@ struct omep_runtime {
   int (*fail)(omep_runtime *, int status, const char *message);
   /* How many threads parallel_for is likely to use. A hint, at least 1. */
   int64_t threads;
+
+  /* Since version 2. */
+
+  /* 1 if the ONNX Runtime in this process saturates the sum of each pair of uint8 x int8 products
+   * to int16 in its integer GEMM, and 0 if its sums are exact. The same in prepare and in run. */
+  int64_t saturates_bytes;
+  /* Like `output`, but returns inputs[input].data itself, contents and all, if the caller bound
+   * that one buffer to both, their shapes are equal, and no other input overlaps it. Any other
+   * result is uninitialised, so compare the pointers. A write in place is not undone if the run
+   * fails: check the inputs first. */
+  void *(*output_in_place)(omep_runtime *, int64_t index, const int64_t *shape, int64_t rank,
+                           int64_t input);
 };
 
 /* A region's library exports these three. The first returns its OMEP_ABI_VERSION. */

@@ -22,6 +22,7 @@ _PARTS_OF_IDENTITY = (
     "the CPU",
     "omep's version",
     "the option precision",
+    "the option winograd",
     "the option compile_options",
     "the tuned kernel choices",
 )
@@ -50,6 +51,7 @@ class PlanStore:
             host_cpu().identity,
             source_digest(),
             options.precision,
+            options.winograd,
             options.compile_options,
             repr(options.kernel_choices),
         )

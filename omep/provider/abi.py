@@ -12,7 +12,7 @@ import numpy as np
 from omep.errors import OmepError
 from omep.graph.model import Array
 
-REGION_ABI_VERSION = 1
+REGION_ABI_VERSION = 2
 OK, INVALID_ARGUMENT, FAIL, NO_MEMORY, TERMINATED = range(5)
 
 
@@ -29,6 +29,8 @@ class Runtime(ctypes.Structure):
         ("parallel_for", c_void_p),
         ("fail", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p)),
         ("threads", c_int64),
+        ("saturates_bytes", c_int64),
+        ("output_in_place", c_void_p),
     )
 
 
@@ -55,7 +57,7 @@ _POINTER, _SIZE = c_void_p, c_size_t
 #: The result, then the parameters.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "omep_install": (None, _POINTER, c_char_p),
-    "omep_configure": (None, _POINTER, c_int64, c_int, _POINTER),
+    "omep_configure": (None, _POINTER, c_int64, c_int, _POINTER, c_bool),
     "omep_is_replaced": (c_bool, _POINTER, c_char_p),
     "omep_is_closed": (c_bool, _POINTER),
     "omep_free_provider": (None, _POINTER),

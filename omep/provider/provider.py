@@ -69,6 +69,7 @@ class Provider:
             self._threads,
             _GUARD_SIDES.get(os.environ.get(GUARD_VARIABLE, ""), 0),
             threads.torch_openmp() if config.get("omep.thread_pool") == "openmp" else None,
+            config.get("session.x64quantprecision") == "1",
         )
         self._ort_saves = config.get("ep.context_enable") == "1"
         self._compiles_ahead = self._ort_saves or CPUS_KEY in config

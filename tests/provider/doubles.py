@@ -23,7 +23,7 @@ int omep_region_prepare(omep_runtime *rt, const omep_tensor *weights, void **sta
 int omep_region_run(omep_runtime *rt, const void *state, const omep_tensor *inputs) {
   const float *x = inputs[0].data;
   int64_t n = inputs[0].shape[0];
-  float *y = rt->output(rt, 0, &n, 1);
+  float *y = %(output)s;
   if (!y) return OMEP_NO_MEMORY;
   for (int64_t i = 0; i < n; i++) y[i] = x[i] + *(const float *)state;
   %(run)s
@@ -41,8 +41,10 @@ class ScriptedCompilerDouble(Compiler):
     name = "double"
     embeds_weights = False
 
-    def __init__(self, run="", prepare="", helpers="", host_call=None):
-        self._source = _SOURCE % {"run": run, "prepare": prepare, "helpers": helpers}
+    def __init__(self, run="", prepare="", helpers="", host_call=None, in_place=False):
+        output = "rt->output_in_place(rt, 0, &n, 1, 0)" if in_place else "rt->output(rt, 0, &n, 1)"
+        parts = {"run": run, "prepare": prepare, "helpers": helpers, "output": output}
+        self._source = _SOURCE % parts
         self._host_call = host_call
 
     def identity(self):

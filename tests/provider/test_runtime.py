@@ -178,6 +178,59 @@ def test_one_buffer_may_be_bound_as_input_and_output(monkeypatch):
     assert buffer.tolist() == [5, 4, 3, 2, 1, 0]
 
 
+def run_bound(session, x, y):
+    binding = session.io_binding()
+    for name, array in x.items():
+        binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+
+
+class TestOutputInPlace:
+    @pytest.mark.parametrize("guard", ["", "end"])
+    @pytest.mark.parametrize(("start", "in_place"), [(0, 1), (1, 0), (4, 0)])
+    def test_only_the_very_same_buffer_is_shared(self, monkeypatch, guard, start, in_place):
+        monkeypatch.setenv(GUARD_VARIABLE, guard)
+        use_double(monkeypatch, run="y[0] = y == x;", in_place=True)
+        buffer = np.arange(8, dtype=np.float32)
+        y = buffer[start : start + 4]
+        run_bound(support.compiled_session(MODEL), {"x": buffer[:4]}, y)
+        assert y.tolist() == [in_place, 2.5, 3.5, 4.5]
+
+    def test_the_shim_makes_no_copy(self, monkeypatch):
+        use_double(monkeypatch, run="*(const void **)y = y;", in_place=True)
+        buffer = np.zeros(4, np.float32)
+        run_bound(support.compiled_session(MODEL), {"x": buffer}, buffer)
+        assert buffer.view(np.uint64)[0] == buffer.ctypes.data
+
+    def test_a_buffer_that_is_another_input_too_is_not_shared(self, monkeypatch):
+        use_double(monkeypatch, run="y[0] = y == x;", in_place=True)
+        nodes = [support.node("Add", "x w", "t"), support.node("Add", "t z", "y")]
+        model = support.model(nodes, {"x": ["n"], "z": ["n"]}, {"y": ["n"]}, {"w": np.float32(1)})
+        session, (x, z) = support.compiled_session(model), np.ones((2, 4), np.float32)
+        run_bound(session, {"x": x, "z": z}, x)
+        assert x[0] == 1
+        run_bound(session, {"x": x, "z": x}, x)
+        assert x[0] == 0
+
+
+@pytest.mark.parametrize("exact", ["0", "1"])
+def test_regions_are_told_whether_ort_saturates_bytes(monkeypatch, exact):
+    config = {"session.x64quantprecision": exact}
+    a, b = np.full((8, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
+    matmul = support.model([support.node("MatMulInteger", "a b", "y")], {"a": a}, "y", {"b": b})
+    settings = support.session_options(config=config)
+    stock = onnxruntime.InferenceSession(matmul.SerializeToString(), settings, [support.CPU])
+    saturates = stock.run(None, {"a": a})[0][0, 0] != 64 * 255 * 127
+    session = scripted_session(
+        monkeypatch,
+        prepare="*kept = rt->saturates_bytes;",
+        run="y[1] = rt->saturates_bytes;",
+        config=config,
+    )
+    assert run(session, 0, 0) == [saturates, saturates]
+
+
 class TestGuardPages:
     def test_scratch_is_poisoned_and_a_write_into_the_slack_is_caught(self, monkeypatch):
         monkeypatch.setenv(GUARD_VARIABLE, "end")

@@ -14,6 +14,7 @@ typedef struct {
 /* What the regions of one session share. */
 typedef struct {
   int64_t threads;
+  bool saturates_bytes;
   openmp openmp; /* null for the session's own pool */
   guard_side guard;
   arena_pool arenas;
@@ -38,6 +39,12 @@ typedef struct region {
   port *inputs, *outputs;
 } region;
 
+/* Where the caller has an input. Under guard pages, the region sees a copy. */
+typedef struct {
+  const char *start;
+  size_t bytes;
+} input_buffer;
+
 typedef struct {
   bool made;
   void *staged, *target; /* if the region writes to scratch, which is copied when it returns */
@@ -52,7 +59,7 @@ typedef struct {
   arena *arena;
   guarded_block *guarded;
   const omep_tensor *inputs;
-  size_t *input_bytes;
+  input_buffer *buffers;
   output_state *outputs;
   omep_tensor *captured; /* if set, outputs go here and not to ONNX Runtime */
   ort_status error;      /* the first cause */
@@ -134,13 +141,27 @@ static size_t tensor_bytes(const int64_t *shape, int64_t rank, size_t element_by
   return empty ? 0 : overflow ? SIZE_MAX : bytes;
 }
 
+#define NO_INPUT (-1)
+
 /* IO binding lets the caller give one buffer as an input and as an output. */
-static bool overlaps_an_input(const call *c, const void *data, size_t bytes) {
+static bool overlaps_an_input(const call *c, const void *data, size_t bytes, int64_t except) {
   for (size_t i = 0; i < c->region->input_count; i++) {
-    size_t start = (size_t)c->inputs[i].data;
-    if ((size_t)data < start + c->input_bytes[i] && start < (size_t)data + bytes) return true;
+    size_t start = (size_t)c->buffers[i].start, end = start + c->buffers[i].bytes;
+    if ((int64_t)i != except && (size_t)data < end && start < (size_t)data + bytes) return true;
   }
   return false;
+}
+
+/* Whether an output is that input exactly, so that a write to it changes no other input. */
+static bool is_input(const call *c, int64_t input, const omep_tensor *output, size_t bytes) {
+  if ((size_t)input >= c->region->input_count) return false;
+  const omep_tensor *given = &c->inputs[input];
+  if (c->buffers[input].start != output->data || c->buffers[input].bytes != bytes ||
+      given->rank != output->rank)
+    return false;
+  for (int64_t axis = 0; axis < given->rank; axis++)
+    if (given->shape[axis] != output->shape[axis]) return false;
+  return !overlaps_an_input(c, output->data, bytes, input);
 }
 
 static void *capture_output(call *c, int64_t index, const int64_t *shape, int64_t rank,
@@ -152,7 +173,8 @@ static void *capture_output(call *c, int64_t index, const int64_t *shape, int64_
   return data;
 }
 
-static void *make_output(omep_runtime *runtime, int64_t index, const int64_t *shape, int64_t rank) {
+static void *make_output_in_place(omep_runtime *runtime, int64_t index, const int64_t *shape,
+                                  int64_t rank, int64_t input) {
   call *c = (call *)runtime;
   if (!c->context || (size_t)index >= c->region->output_count || c->outputs[index].made) {
     record_failure(runtime, OMEP_FAIL, "A region made an output twice, or one that it lacks");
@@ -170,10 +192,17 @@ static void *make_output(omep_runtime *runtime, int64_t index, const int64_t *sh
   if (failed(c, ort.KernelContext_GetOutput(c->context, out.position, shape, rank, &value)) ||
       !checked_memory(c, value, bytes) || failed(c, ort.GetTensorMutableData(value, &data)))
     return NULL;
-  if (bytes && !c->region->session->guard && !overlaps_an_input(c, data, bytes)) return data;
-  void *staged = allocate_aligned(c, bytes, out.element_bytes);
+  bool in_place = bytes && is_input(c, input, &(omep_tensor){data, shape, rank}, bytes);
+  bool direct = in_place || (bytes && !overlaps_an_input(c, data, bytes, NO_INPUT));
+  if (direct && !c->region->session->guard) return data;
+  void *staged =
+      in_place ? (void *)c->inputs[input].data : allocate_aligned(c, bytes, out.element_bytes);
   c->outputs[index] = (output_state){true, staged, data, bytes};
   return staged;
+}
+
+static void *make_output(omep_runtime *runtime, int64_t index, const int64_t *shape, int64_t rank) {
+  return make_output_in_place(runtime, index, shape, rank, NO_INPUT);
 }
 
 typedef struct {
@@ -203,8 +232,17 @@ static void parallel_for(omep_runtime *runtime, void (*task)(void *, size_t), vo
 static call begin_call(region *r, ort_object context) {
   const session_services *session = r->session;
   int64_t threads = session->openmp.parallel ? session->openmp.max_threads() : session->threads;
-  omep_runtime runtime = {make_output,  allocate_scratch, release_scratch, keep_memory,
-                          parallel_for, record_failure,   threads};
+  omep_runtime runtime = {
+      .output = make_output,
+      .allocate = allocate_scratch,
+      .release = release_scratch,
+      .keep = keep_memory,
+      .parallel_for = parallel_for,
+      .fail = record_failure,
+      .threads = threads,
+      .saturates_bytes = session->saturates_bytes,
+      .output_in_place = make_output_in_place,
+  };
   return (call){runtime, r, context, context ? terminate_flag : NULL};
 }
 

@@ -170,8 +170,10 @@ EXPORT void omep_install(const python_callbacks *callbacks, text omep_version) {
   snprintf(version, sizeof version, "%s", omep_version);
 }
 
-EXPORT void omep_configure(provider *p, int64_t threads, int guard, const openmp *borrowed) {
+EXPORT void omep_configure(provider *p, int64_t threads, int guard, const openmp *borrowed,
+                           bool exact_bytes) {
   p->services.threads = threads;
+  p->services.saturates_bytes = !exact_bytes && mlas_saturates_bytes();
   if (borrowed) p->services.openmp = *borrowed;
   p->services.guard = guard;
 }

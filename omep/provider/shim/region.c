@@ -19,7 +19,8 @@ static bool read_inputs(call *c, omep_tensor *inputs) {
         failed(c, ort.GetTensorData(value, &input->data)))
       return false;
     input->rank = rank;
-    c->input_bytes[i] = tensor_bytes(input->shape, rank, r->inputs[i].element_bytes);
+    size_t bytes = tensor_bytes(input->shape, rank, r->inputs[i].element_bytes);
+    c->buffers[i] = (input_buffer){input->data, bytes};
     if (r->session->guard && !guard_tensor(c, input, r->inputs[i].element_bytes)) return false;
   }
   return true;
@@ -47,13 +48,13 @@ static ort_status compute(ort_node_compute_info *info, void *unused, ort_object 
   region *r = (region *)info;
   call c = begin_call(r, context);
   _Alignas(16) char nearby[2 * KIB];
-  size_t bytes = r->input_count * (sizeof(omep_tensor) + sizeof(size_t)) +
+  size_t bytes = r->input_count * (sizeof(omep_tensor) + sizeof(input_buffer)) +
                  r->output_count * sizeof(output_state);
   omep_tensor *inputs = bytes <= sizeof nearby ? nearby : allocate_aligned(&c, bytes, LINE);
   if (!inputs) return end_call(&c, OMEP_NO_MEMORY);
   c.inputs = inputs;
-  c.input_bytes = (size_t *)(inputs + r->input_count);
-  c.outputs = (output_state *)(c.input_bytes + r->input_count);
+  c.buffers = (input_buffer *)(inputs + r->input_count);
+  c.outputs = (output_state *)(c.buffers + r->input_count);
   memset(c.outputs, 0, r->output_count * sizeof(output_state));
 
   int status = read_inputs(&c, inputs) ? run_region(&c) : OMEP_FAIL;

@@ -17,6 +17,7 @@
 static ort_functions ort;
 
 /* Each part uses only those above it. */
+#include "saturation.c"
 #include "pages.c"
 #include "scratch.c"
 #include "kept.c"

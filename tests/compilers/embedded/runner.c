@@ -1,6 +1,6 @@
 /* Runs one compiled region with no ONNX Runtime, so that an emulator can run another CPU's code.
  * It reads the outputs' element sizes, the weights, and then one set of inputs after another.
- * Every block ends at a page that cannot be touched. */
+ * Every block ends at a page that cannot be touched. Usage: runner LIBRARY [saturate] */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,6 +49,11 @@ static void *output(omep_runtime *rt, int64_t index, const int64_t *shape, int64
   return data;
 }
 
+static void *output_in_place(omep_runtime *rt, int64_t index, const int64_t *shape, int64_t rank,
+                             int64_t input) {
+  return output(rt, index, shape, rank);
+}
+
 static void *allocate(omep_runtime *rt, size_t bytes) { return guarded(bytes, 64); }
 static void release(omep_runtime *rt, void *scratch) {}
 static int fail(omep_runtime *rt, int status, const char *message) {
@@ -64,7 +69,9 @@ int main(int count, char **arguments) {
   if (!library) return fputs(dlerror(), stderr), 1;
   __typeof__(omep_region_prepare) *prepare = dlsym(library, "omep_region_prepare");
   __typeof__(omep_region_run) *run = dlsym(library, "omep_region_run");
-  omep_runtime rt = {output, allocate, release, allocate, in_turn, fail, .threads = 3};
+  omep_runtime rt = {output, allocate, release, allocate, in_turn, fail, .threads = 3,
+                     .saturates_bytes = count > 2 && !strcmp(arguments[2], "saturate"),
+                     .output_in_place = output_in_place};
   static omep_tensor tensors[MOST];
   const int64_t output_count = take_number();
   take(element_bytes, 8 * output_count);
