@@ -37,7 +37,7 @@ from omep.options import parse_options
 VARIANTS = ("static", "dynamic", "types")
 BATCH_SIZE = 16
 TYPE_NAMES = {"all": ANY, "floats": FLOATS, "signed": SIGNED, "unsigned": UNSIGNED}
-TYPE_NAMES |= {str(dtype.numpy): {dtype} for dtype in DType}
+TYPE_NAMES |= {dtype.label: {dtype} for dtype in DType}
 #: ONNX's tests are written for its newest opset, which ONNX Runtime may not load yet.
 PREFERRED_OPSET = 22
 
@@ -104,7 +104,7 @@ def onnx_cases():
 
     with warnings.catch_warnings(action="ignore"):
         tests = collect_testcases()
-    plain_types = {dtype.numpy for dtype in DType}
+    plain_types = {dtype.numpy for dtype in (*ANY, DType.FLOAT16)}
     for test in tests:
         graph, given = test.model.graph, test.data_sets[0][0]
         inputs = [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in given]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omep.graph.model import Array, Graph, is_small, is_structural
+from omep.graph.model import Array, DType, Graph, is_small, is_structural
 from omep.hashing import digest
 
 
@@ -43,7 +43,12 @@ def fingerprint(graph: Graph, *, with_weights: bool = False) -> Fingerprint:
 def _content(array: Array) -> object:
     if array.dtype.kind in "OUS":
         return array.shape, array.tolist()
-    return (array.dtype.str, array.shape, array.tobytes()) if array.size <= 64 else digest(array)
+    return (_type_name(array), array.shape, array.tobytes()) if array.size <= 64 else digest(array)
+
+
+def _type_name(array: Array) -> str:
+    # Numpy's own code is the same for all the foreign types of one width.
+    return DType.of(array).label if array.dtype.kind == "V" else array.dtype.str
 
 
 class _Walk:
@@ -86,7 +91,8 @@ class _Walk:
     def _value(self, graph: Graph, name: str, with_weights: bool) -> None:
         number = self.numbers[name]
         if (constant := graph.constants.get(name)) is not None:
-            self.types.append((number, constant.dtype.str, constant.shape))
+            sizes = graph.types[name].shape if DType.of(constant).is_packed else constant.shape
+            self.types.append((number, _type_name(constant), sizes))
             if with_weights or is_small(constant):
                 self.constants.append((number, _content(constant)))
             elif is_structural(constant):

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,32 +20,88 @@ Array = NDArray[Any]
 
 
 class DType(enum.IntEnum):
-    """The element types that numpy can hold, by their ONNX numbers."""
+    """ONNX's element types, by their ONNX numbers."""
 
-    FLOAT32 = 1
-    UINT8 = 2
-    INT8 = 3
-    UINT16 = 4
-    INT16 = 5
-    INT32 = 6
-    INT64 = 7
-    BOOL = 9
-    FLOAT16 = 10
-    FLOAT64 = 11
-    UINT32 = 12
-    UINT64 = 13
+    #: The width of an element. A string has none.
+    bits: int
+
+    def __new__(cls, number: int, bits: int = 0) -> DType:
+        member = int.__new__(cls, number)
+        member._value_, member.bits = number, bits
+        return member
+
+    FLOAT32 = 1, 32
+    UINT8 = 2, 8
+    INT8 = 3, 8
+    UINT16 = 4, 16
+    INT16 = 5, 16
+    INT32 = 6, 32
+    INT64 = 7, 64
+    STRING = 8, 0
+    BOOL = 9, 8
+    FLOAT16 = 10, 16
+    FLOAT64 = 11, 64
+    UINT32 = 12, 32
+    UINT64 = 13, 64
+    COMPLEX64 = 14, 64
+    COMPLEX128 = 15, 128
+    BFLOAT16 = 16, 16
+    FLOAT8_E4M3FN = 17, 8
+    FLOAT8_E4M3FNUZ = 18, 8
+    FLOAT8_E5M2 = 19, 8
+    FLOAT8_E5M2FNUZ = 20, 8
+    UINT4 = 21, 4
+    INT4 = 22, 4
+    FLOAT4_E2M1 = 23, 4
+    FLOAT8_E8M0FNU = 24, 8
+    UINT2 = 25, 2
+    INT2 = 26, 2
+    FLOAT6_E2M3 = 27, 6
+    FLOAT6_E3M2 = 28, 6
+
+    @functools.cached_property
+    def label(self) -> str:
+        """The name that messages use, such as ``bfloat16``."""
+        return self.name.lower()
+
+    @functools.cached_property
+    def is_float(self) -> bool:
+        return "FLOAT" in self.name
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether elements share bytes. The first of them takes a byte's lowest bits."""
+        return 0 < self.bits < 8
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(self.name.lower())
+        """The type of arrays that hold these elements: for a packed type, a byte with its name."""
+        if self.is_packed:
+            return np.dtype([(self.label, np.uint8)])
+        if self.name.startswith(("BFLOAT", "FLOAT8")):
+            # Most models have none of these, and should not wait for the import.
+            import ml_dtypes
 
-    @property
-    def is_float(self) -> bool:
-        return self in (DType.FLOAT16, DType.FLOAT32, DType.FLOAT64)
+            return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, self.label)))
+        return np.dtype(object if self == DType.STRING else self.label)
 
-    @classmethod
-    def of(cls, array: Array) -> DType:
-        return cls[array.dtype.name.upper()]
+    def array_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the array that holds a tensor of this shape: flat, for a packed type."""
+        return (-(-math.prod(shape) * self.bits // 8),) if self.is_packed else tuple(shape)
+
+    @staticmethod
+    def of(array: Array) -> DType:
+        return _dtype_of(array.dtype)
+
+
+@functools.cache
+def _dtype_of(dtype: np.dtype[Any]) -> DType:
+    return DType.STRING if dtype.kind in "OUS" else DType[(dtype.names or [dtype.name])[0].upper()]
+
+
+#: The 16-bit floats.
+HALVES = frozenset({DType.FLOAT16, DType.BFLOAT16})
+PACKED = frozenset(dtype for dtype in DType if dtype.is_packed)
 
 
 @dataclass(frozen=True)
@@ -83,16 +140,18 @@ class Graph:
     #: values of enclosing scopes.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    #: A value is missing here if it is no tensor, or its element type is unknown or no ``DType``.
+    #: A value is missing here if it is no tensor, or its element type is unknown.
     types: Mapping[str, TensorType]
     #: Read-only views that may die once the session exists: copy what must outlive that.
+    #: One of a packed type is flat, and ``types`` has its shape. None holds strings.
     constants: Mapping[str, Array]
     #: Version by domain; ONNX's own domain is ``""``.
     opsets: Mapping[str, int]
 
 
 def is_small(constant: Array) -> bool:
-    return constant.size <= (8 if constant.dtype.kind == "f" else 64)
+    dtype = DType.of(constant)
+    return not dtype.is_packed and constant.size <= (8 if dtype.is_float else 64)
 
 
 def is_structural(constant: Array) -> bool:

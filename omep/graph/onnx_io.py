@@ -7,13 +7,15 @@ from typing import Any, cast
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from omep.graph.model import Array, DType, Graph, Node, TensorType
+from omep.graph.model import PACKED, Array, DType, Graph, Node, TensorType
 
 _DTYPES = {int(dtype) for dtype in DType}
+_NUMBERS = _DTYPES - {DType.STRING}
+#: An attribute's array must show its own shape.
+_ATTRIBUTE_TYPES = _NUMBERS - PACKED
 _CONSTANT_FORMS = {
-    "value": None,
     "value_float": np.float32,
     "value_floats": np.float32,
     "value_int": np.int64,
@@ -37,7 +39,7 @@ def _write_graph(proto: onnx.GraphProto, graph: Graph, name: str, outer: tuple[s
     proto.output.extend(_value_info(graph, value) for value in graph.outputs)
     for value, constant in graph.constants.items():
         if value not in outer:
-            proto.initializer.append(numpy_helper.from_array(constant, value))
+            proto.initializer.append(_write_tensor(constant, graph.types.get(value), value))
     outputs = set(graph.outputs)
     for node in graph.nodes:
         written = proto.node.add(
@@ -55,6 +57,12 @@ def _write_graph(proto: onnx.GraphProto, graph: Graph, name: str, outer: tuple[s
         proto.value_info.extend(_value_info(graph, value) for value in inner)
 
 
+def _write_tensor(array: Array, known: TensorType | None = None, name: str = "") -> TensorProto:
+    dtype = DType.of(array)
+    shape: Any = known.shape if known and dtype.is_packed else array.shape
+    return TensorProto(name=name, data_type=int(dtype), dims=shape, raw_data=array.tobytes())
+
+
 def _value_info(graph: Graph, name: str) -> onnx.ValueInfoProto:
     if name not in graph.types:
         return onnx.ValueInfoProto(name=name)
@@ -64,7 +72,7 @@ def _value_info(graph: Graph, name: str) -> onnx.ValueInfoProto:
 
 def _attribute(graph: Graph, node: Node, key: str, value: Any) -> AttributeProto:
     if isinstance(value, np.ndarray):
-        return helper.make_attribute(key, numpy_helper.from_array(value))
+        return helper.make_attribute(key, _write_tensor(value))
     if value != ():
         return helper.make_attribute(key, value)
     try:
@@ -100,15 +108,16 @@ def _read_graph(
     fed = [info.name for info in proto.input]
     constants: dict[str, Array] = {}
     for tensor in proto.initializer:
-        if tensor.data_type in _DTYPES and not (overridable and tensor.name in fed):
-            constants[tensor.name] = numpy_helper.to_array(tensor)
+        if tensor.data_type in _NUMBERS and not (overridable and tensor.name in fed):
+            constants[tensor.name] = _read_tensor(tensor)
+            types[tensor.name] = TensorType(DType(tensor.data_type), tuple(tensor.dims))
     others = []
     for node in proto.node:
-        if (constant := _constant_value(node)) is None:
+        if (value := _constant_value(node)) is None:
             others.append(node)
         else:
-            constants[node.output[0]] = constant
-    types.update({name: TensorType(DType.of(a), a.shape) for name, a in constants.items()})
+            constants[node.output[0]] = _read_tensor(value)
+            types[node.output[0]] = TensorType(DType(value.data_type), tuple(value.dims))
     nodes = tuple(_read_node(node, opsets, types, overridable) for node in others)
     outputs = tuple(info.name for info in proto.output)
     made = {name for node in nodes for name in node.outputs}
@@ -117,6 +126,13 @@ def _read_graph(
     inputs = tuple(name for name in used if name and name not in made and name not in constants)
     own_types = {name: types[name] for name in (*used, *constants, *made) if name in types}
     return Graph(nodes, inputs, outputs, own_types, constants, opsets)
+
+
+def _read_tensor(tensor: TensorProto) -> Array:
+    dtype, array = DType(tensor.data_type), numpy_helper.to_array(tensor)
+    if dtype.is_packed:
+        return np.frombuffer(numpy_helper.from_array(array).raw_data, dtype.numpy)
+    return array.view(dtype.numpy)
 
 
 def _read_type(proto: onnx.TypeProto) -> TensorType | None:
@@ -130,13 +146,15 @@ def _read_type(proto: onnx.TypeProto) -> TensorType | None:
     return TensorType(DType(tensor.elem_type), sizes if tensor.HasField("shape") else None)
 
 
-def _constant_value(node: onnx.NodeProto) -> Array | None:
+def _constant_value(node: onnx.NodeProto) -> TensorProto | None:
     if node.op_type != "Constant" or _domain(node.domain) or len(node.attribute) != 1:
         return None
     attribute = node.attribute[0]
+    if attribute.name == "value":
+        return attribute.t if attribute.t.data_type in _NUMBERS else None
     if attribute.name not in _CONSTANT_FORMS or (value := _read_attribute(attribute)) is None:
         return None
-    return np.asarray(value, _CONSTANT_FORMS[attribute.name])
+    return _write_tensor(np.asarray(value, _CONSTANT_FORMS[attribute.name]))
 
 
 def _read_node(
@@ -176,6 +194,6 @@ def _read_attribute(attribute: AttributeProto) -> Any:
             return attribute.s.decode(errors="replace")
         case AttributeProto.STRINGS:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
-        case AttributeProto.TENSOR if attribute.t.data_type in _DTYPES:
-            return numpy_helper.to_array(attribute.t)
+        case AttributeProto.TENSOR if attribute.t.data_type in _ATTRIBUTE_TYPES:
+            return _read_tensor(attribute.t)
     return None

@@ -27,7 +27,7 @@ def typical_bytes(known: TensorType | None) -> int:
         size if isinstance(size, int) else _TYPICAL_SIZE if axis else 1
         for axis, size in enumerate(known.shape)
     )
-    return math.prod(sizes) * known.dtype.numpy.itemsize
+    return math.prod(sizes) * known.dtype.bits // 8
 
 
 def net_gain(

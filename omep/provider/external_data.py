@@ -23,9 +23,8 @@ class ExternalData:
             return None
         try:
             data = self._file(location)
-            return np.frombuffer(data, declared.dtype.numpy, math.prod(shape), offset).reshape(
-                shape
-            )
+            held = declared.dtype.array_shape(shape)
+            return np.frombuffer(data, declared.dtype.numpy, math.prod(held), offset).reshape(held)
         except (OSError, ValueError, OverflowError):
             return None
 

@@ -141,15 +141,14 @@ class _Reader:
             return ""
         declared = self._type()
         storage = self.number()
-        constant = self._tensor() if storage == _IN_MEMORY else None
+        constant, actual = self._tensor() if storage == _IN_MEMORY else (None, declared)
         place = (self.number(), self.name()) if storage == _ON_DISK else None
         if name not in values.names:
             values.names[name] = None
             if place and declared:
                 constant = self._external_data.tensor(declared, *place)
-            if constant is not None:
-                values.constants[name] = constant
-                values.types[name] = TensorType(DType.of(constant), constant.shape)
+            if constant is not None and actual:
+                values.constants[name], values.types[name] = constant, actual
             elif declared and storage == _NOT_CONSTANT:
                 values.types[name] = declared
         return name
@@ -163,15 +162,16 @@ class _Reader:
             shape = tuple([size if size >= 0 else name or None for size, name in sizes])
         return TensorType(_DTYPES[element], shape) if element in _DTYPES else None
 
-    def _tensor(self, *, copied: bool = False) -> Array | None:
+    def _tensor(self, *, copied: bool = False) -> tuple[Array | None, TensorType | None]:
         if not (element := self.number()):
-            return None
+            return None, None
         shape = self.numbers(self.number())
         address, size = self.numbers(2)
         data = bytes(self._bytes(size)) if copied else abi.view_memory(address, size)
-        if element not in _DTYPES:
-            return None
-        return np.frombuffer(data, _DTYPES[element].numpy).reshape(shape)
+        if (dtype := _DTYPES.get(element)) is None or dtype == DType.STRING:
+            return None, None
+        array = np.frombuffer(data, dtype.numpy).reshape(dtype.array_shape(shape))
+        return array, TensorType(dtype, tuple(shape))
 
     def _bytes(self, size: int) -> memoryview:
         data, self._data = self._data[:size], self._data[size:]
@@ -180,7 +180,8 @@ class _Reader:
     def _attribute(self, binary: bool) -> Any:
         kind = self.number()
         if kind == _TENSOR:
-            return self._tensor(copied=True)
+            array, known = self._tensor(copied=True)
+            return None if known and known.dtype.is_packed else array
         if (size := self.number()) < 0:
             return None
         data = self._bytes(size)

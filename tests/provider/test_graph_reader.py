@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 from omep.graph.model import DType, TensorType
@@ -51,7 +50,7 @@ def test_types_constants_and_omitted_inputs(offered):
     assert graph.types["x"] == TensorType(DType.FLOAT32, ("n", None, 3))
     assert graph.types["unranked"].shape is None
     assert graph.types["default"].shape == ()
-    assert "words" not in graph.types
+    assert graph.types["words"] == TensorType(DType.STRING, (2,))
     clip = next(n for n in graph.nodes if n.name == "clip")
     assert (clip.inputs, clip.outputs) == (("x", "", "top"), ("名 \n",))
 
@@ -81,13 +80,14 @@ def test_attributes_of_every_kind(offered):
     assert graph.opsets.keys() == {"", "ai.onnx.ml"}
 
 
-def test_a_constant_of_a_type_that_numpy_lacks_is_an_untyped_input(offered):
-    model = support.model([node("Cast", "w", "y", to=1)], {}, {"y": [1]})
-    model.graph.initializer.append(
-        onnx.helper.make_tensor("w", onnx.TensorProto.BFLOAT16, [1], [2])
-    )
+@pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.FLOAT8_E4M3FN, DType.INT4, DType.UINT4])
+def test_constants_of_types_that_numpy_lacks_arrive_as_onnx_stores_them(offered, dtype):
+    data = bytes(range(-(-15 * dtype.bits // 8)))
+    model = support.model([node("Cast", "w", "y", to=1)], {}, {"y": [3, 5]}, opset=21)
+    model.graph.initializer.add(name="w", data_type=dtype, dims=[3, 5], raw_data=data)
     (graph,) = offered(model)
-    assert (graph.inputs, graph.constants, "w" in graph.types) == (("w",), {}, False)
+    assert (graph.inputs, graph.types["w"]) == ((), TensorType(dtype, (3, 5)))
+    assert (DType.of(graph.constants["w"]), graph.constants["w"].tobytes()) == (dtype, data)
 
 
 def test_a_body_sees_outer_values_as_inputs_and_outer_weights_as_constants(offered):

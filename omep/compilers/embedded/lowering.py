@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping
+from typing import cast
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import constant, cost
@@ -16,6 +17,8 @@ from omep.compilers.embedded.ops.registry import (
     OLDEST_OPSET,
     OPERATORS,
     Operation,
+    Operator,
+    PackedConstant,
     Reads,
 )
 from omep.graph import symbolic as sym
@@ -39,6 +42,7 @@ class GraphLowering:
         self.dynamic_sizes: list[Size] = []
         self.graph, self.builder = graph, builder
         self.values: dict[str, Tensor] = {}
+        self._packed_constants: dict[str, PackedConstant] = {}
         self._inputs = {name: position for position, name in enumerate(graph.inputs)}
         self._weights = {name: position for position, name in enumerate(graph.constants)}
         self._outputs = set(graph.outputs)
@@ -60,9 +64,9 @@ class GraphLowering:
             raise UnsupportedError("the embedded compiler has no such operator")
         if not node.domain and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
             raise UnsupportedError(f"opset {opset} is outside {OLDEST_OPSET} to {NEWEST_OPSET}")
-        inputs = tuple(self._tensor(name) if name else None for name in node.inputs)
+        operation = self._operation(node, opset, entry)
         b.op_type, b.gain = node.op_type, _NODE_COST
-        lowered = entry.lower(b, Operation(node, opset, inputs))
+        lowered = entry.lower(b, operation)
         results = [lowered] if isinstance(lowered, Tensor) else list(lowered)
         results += [None] * (len(node.outputs) - len(results))
         settled = {}
@@ -72,6 +76,29 @@ class GraphLowering:
             if name and result is not None:
                 settled[name] = self._settle(name, result)
         self.values.update(settled)
+
+    def _operation(self, node: Node, opset: int, entry: Operator) -> Operation:
+        inputs: list[Tensor | None] = []
+        packed = {}
+        for position, name in enumerate(node.inputs):
+            known = self.values.get(name) or self._types.get(name)
+            if known and known.dtype not in entry.types:
+                raise UnsupportedError(f"{known.dtype.label} is not supported")
+            if known and known.dtype.is_packed:
+                packed[position] = self._packed(name)
+            inputs.append(self._tensor(name) if name and position not in packed else None)
+        return Operation(node, opset, tuple(inputs), packed)
+
+    def _packed(self, name: str) -> PackedConstant:
+        if name not in self._packed_constants:
+            known = self._types[name]
+            if name not in self._weights:
+                raise UnsupportedError(f"{known.dtype.label} is supported only in constants")
+            sizes = self.graph.constants[name].shape
+            data = view(Buffer(DType.UINT8, sizes, weight=self._weights[name]), sizes)
+            shape = cast(tuple[int, ...], known.shape)
+            self._packed_constants[name] = PackedConstant(known.dtype, shape, data)
+        return self._packed_constants[name]
 
     def decline(self, node: Node) -> dict[str, TensorType]:
         """Learn what can be learnt of the results of a node that stays on ORT."""
@@ -123,9 +150,7 @@ class GraphLowering:
 
     def _constant(self, name: str) -> Tensor:
         array = self.graph.constants[name]
-        if array.dtype.name.upper() not in DType.__members__:
-            raise UnsupportedError(f"{array.dtype.name} is not supported")
-        buffer = Buffer(_supported(DType.of(array)), array.shape, weight=self._weights[name])
+        buffer = Buffer(DType.of(array), array.shape, weight=self._weights[name])
         if is_structural(array):
             if array.dtype.kind == "i" and not array.any():
                 return Tensor(array.shape, constant(buffer.dtype, 0))
@@ -140,7 +165,7 @@ class GraphLowering:
             raise UnsupportedError("an input is not a tensor of a supported type")
         if declared.shape is None:
             raise UnsupportedError("the rank of an input is unknown")
-        dtype = _supported(declared.dtype)
+        dtype = declared.dtype
         position = self._inputs.setdefault(name, len(self._inputs))
         b.op_type = f"Input {position} of a compiled region"
         b.require_equal(sym.symbol(RANK, position), len(declared.shape), "ranks", argument=True)
@@ -204,12 +229,6 @@ class GraphLowering:
     def _reads(node: Node) -> Reads:
         entry = OPERATORS.get((node.domain, node.op_type))
         return entry.reads if entry else Reads.MEMORY
-
-
-def _supported(dtype: DType) -> DType:
-    if dtype == DType.FLOAT16:
-        raise UnsupportedError("float16 is not supported")
-    return dtype
 
 
 def _typical_size(declared: TensorType, axis: int) -> int:

@@ -42,6 +42,8 @@ class _Reader:
     def value(self, name: str) -> Value:
         if name not in self.values:
             known = self.inferred.get(name) or self.graph.types.get(name)
+            if known and known.dtype not in ANY:
+                raise RefusalError(f"onnx-mlir does not support {known.dtype.label} on every CPU")
             if name in self.graph.constants:
                 self.values[name] = self.program.constant(self.graph.constants[name])
             elif known is None:
@@ -49,8 +51,6 @@ class _Reader:
             else:
                 refuse_if(known.shape is None, "the rank of an input is unknown")
                 self.values[name] = self.program.given(known)
-        dtype = self.values[name].dtype
-        refuse_if(dtype not in ANY, f"onnx-mlir does not support {dtype.numpy} on every CPU")
         return self.values[name]
 
     def pass_over(self, node: Node) -> None:

@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.graph.model import DType, Node
+
+#: The types that generated code computes in. An operator takes others only if it ``accepts`` them.
+COMPUTED = frozenset(
+    {DType.BOOL, DType.FLOAT32, DType.FLOAT64}
+    | {DType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)}
+)
+
+
+@dataclass(frozen=True)
+class PackedConstant:
+    """A constant whose elements share bytes, row-major with no padding, as ONNX stores it."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    #: A flat view of uint8. Element 0 is in the lowest bits of byte 0.
+    data: Tensor
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,8 @@ class Operation:
     node: Node
     opset: int
     inputs: tuple[Tensor | None, ...]
+    #: The inputs of packed types, by position. They are no tensors, so ``op[position]`` declines.
+    packed: Mapping[int, PackedConstant] = field(default_factory=dict)
 
     @property
     def type(self) -> str:
@@ -35,6 +53,8 @@ class Operation:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
+        if position in self.packed:
+            raise UnsupportedError(f"{self.packed[position].dtype.label} is not supported here")
         return self.inputs[position] if position < len(self.inputs) else None
 
     def wants(self, output: int) -> bool:
@@ -56,7 +76,7 @@ class Operation:
 
     def require_types(self, *dtypes: DType, position: int = 0) -> None:
         if self[position].dtype not in dtypes:
-            raise UnsupportedError(f"{self[position].dtype.name.lower()} is not supported here")
+            raise UnsupportedError(f"{self[position].dtype.label} is not supported here")
 
 
 def normal_axes(axes: Sequence[int], rank: int) -> list[int]:
@@ -85,6 +105,8 @@ AnyLowering = TypeVar("AnyLowering", bound=Lowering)
 class Operator:
     lower: Lowering
     reads: Reads
+    #: The types that its inputs may have.
+    types: frozenset[DType]
 
 
 #: By domain and type.
@@ -99,11 +121,13 @@ MICROSOFT = "com.microsoft"
 
 
 def operator(
-    *op_types: str, reads: Reads = Reads.INLINE, domain: str = ""
+    *op_types: str, reads: Reads = Reads.INLINE, domain: str = "", accepts: Collection[DType] = ()
 ) -> Callable[[AnyLowering], AnyLowering]:
+    """Register a lowering. ``accepts`` names the input types that it knows beyond ``COMPUTED``."""
+
     def register(lower: AnyLowering) -> AnyLowering:
         for op_type in op_types:
-            OPERATORS[domain, op_type] = Operator(lower, reads)
+            OPERATORS[domain, op_type] = Operator(lower, reads, COMPUTED.union(accepts))
         return lower
 
     return register

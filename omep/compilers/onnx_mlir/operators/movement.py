@@ -216,7 +216,7 @@ def tile(site: Site) -> Value:
 @takes("ConstantOfShape", frozenset({DType.INT64}), limits="the shape has a fixed length")
 def constant_of_shape(site: Site) -> Value:
     filler = site.get("value", np.zeros(1, np.float32))
-    refuse_if(DType.of(filler) not in ANY, "onnx-mlir has no float16 here")
+    refuse_if(DType.of(filler) not in ANY, f"onnx-mlir has no {DType.of(filler).label} here")
     return site.emit("Expand", site.program.constant(filler.reshape(())), site[0])
 
 

@@ -12,7 +12,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import LIBM_OPS, cast, compute, constant
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.registry import Operation, operator
+from omep.compilers.embedded.ops.registry import COMPUTED, Operation, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -53,7 +53,7 @@ def charge_for_libm(b: Builder, x: Tensor) -> None:
 
 def element_type(number: int) -> DType:
     """The type that an attribute asks for."""
-    if number not in set(DType) - {DType.FLOAT16}:
+    if number not in COMPUTED:
         raise UnsupportedError("the result's type is not supported")
     return DType(number)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
-from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
+from omep.compilers.embedded.ops.registry import COMPUTED, Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -131,7 +131,7 @@ def lower_constant_of_shape(b: Builder, op: Operation) -> Tensor:
     if "value" not in op.node.attributes:
         return Tensor(shape, constant(DType.FLOAT32, 0))
     value = op.attribute("value")
-    if value is None or value.dtype.kind not in "fiub" or DType.of(value) == DType.FLOAT16:
+    if value is None or DType.of(value) not in COMPUTED:
         raise UnsupportedError("the value's type is not supported")
     return Tensor(shape, constant(DType.of(value), value.item()))
 
