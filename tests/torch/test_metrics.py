@@ -5,7 +5,8 @@ import torch
 
 import omep.torch
 from omep.errors import OptionError
-from omep.torch import _graph, _metrics, explain, explain_context
+from omep.torch import _metrics, explain, explain_context
+from omep.torch._runtime import graph
 from tests.torch.support import STOCK_ORT
 
 X = torch.ones(3)
@@ -68,8 +69,8 @@ def test_explain_reports_what_ran_while_it_was_enabled(functions, monkeypatch):
 
 def test_nothing_is_timed_or_counted_when_off(functions, monkeypatch):
     functions[0](X)
-    monkeypatch.setattr(_graph, "time", None)
-    monkeypatch.setattr(_graph, "count_call", None)
+    monkeypatch.setattr(graph, "time", None)
+    monkeypatch.setattr(graph, "count_call", None)
     assert functions[0](X).tolist() == [2, 2, 2]
 
 

@@ -10,12 +10,12 @@ from typing import Any
 from torch import fx
 
 from omep.torch import config
+from omep.torch._export.partition import Partition
+from omep.torch._export.store import ExportedGraph, graph_key, load_or_export, operator_name
+from omep.torch._export.support import is_computation
 from omep.torch._metrics import GraphFacts, count_call, watchers
-from omep.torch._partition import Partition
-from omep.torch._runner import SegmentRunner
+from omep.torch._runtime.runner import SegmentRunner
 from omep.torch._settings import Settings
-from omep.torch._store import ExportedGraph, graph_key, load_or_export, operator_name
-from omep.torch._support import is_computation
 
 
 class CompiledGraph:
@@ -75,7 +75,8 @@ class CompiledGraph:
 
 
 def _export(graph: fx.Graph, settings: Settings) -> ExportedGraph:
-    from omep.torch._export import export_graph  # Seconds of imports, which a cache hit saves.
+    # Seconds of imports, which a cache hit saves.
+    from omep.torch._export.exporter import export_graph
 
     return export_graph(graph, settings.export)
 

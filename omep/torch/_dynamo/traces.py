@@ -18,8 +18,8 @@ from torch.fx._graph_pickler import GraphPickler
 
 from omep.errors import CacheError
 from omep.native.cache import digest, open_cache
+from omep.torch._export.store import exporter_identity
 from omep.torch._settings import Settings
-from omep.torch._store import exporter_identity
 
 _KIND, _FILE = "torch-trace", "graph.pickle"
 _PLAIN_VALUES = (

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from omep.errors import OmepError, OmepWarning
+from omep.torch._export.partition import Port, Segment
+from omep.torch._export.store import ExportedModel
 from omep.torch._metrics import GraphFacts, count_fallback
-from omep.torch._partition import Port, Segment
-from omep.torch._sessions import Session, open_session, shared_session
+from omep.torch._runtime.sessions import Session, open_session, shared_session
 from omep.torch._settings import Settings
-from omep.torch._store import ExportedModel
 from omep.torch._values import inverse
 
 

@@ -18,11 +18,8 @@ from omep.graph.model import Array, Graph, Node
 from omep.options import PROVIDER_NAME
 from omep.provider import host_nodes
 from omep.session.patch import _choose_providers, _pair_up, patch_onnxruntime
-from omep.torch._aten_calls import AtenCall
-
-ATEN_DOMAIN = "org.pytorch.aten"
-#: What an ATen node becomes, so that ONNX Runtime has a schema for it.
-CARRIER_DOMAIN, CARRIER_TYPE, CARRIER_SOURCE = "com.microsoft", "EPContext", "omep.aten"
+from omep.torch._aten.calls import AtenCall
+from omep.torch._aten.names import ATEN_DOMAIN, CARRIER_SOURCE, CARRIER_TYPE
 
 _lock = threading.Lock()
 
@@ -71,7 +68,7 @@ def _loadable(path: str | None, content: bytes | None) -> bytes | None:
     source = Path(path) if path else content
     if not source or not _mentions_aten(source):
         return None
-    from omep.torch._aten_models import with_loadable_aten_nodes
+    from omep.torch._aten.models import with_loadable_aten_nodes
 
     return with_loadable_aten_nodes(source)
 

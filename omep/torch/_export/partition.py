@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from omep.torch._support import is_size_arithmetic
+from omep.torch._export.support import is_size_arithmetic
 from omep.torch._values import (
     AxisOrder,
     axis_order,

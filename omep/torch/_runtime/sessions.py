@@ -17,9 +17,10 @@ import omep
 from omep.graph.model import DType
 from omep.options import PROVIDER_NAME
 from omep.report import Report
-from omep.torch._aten_nodes import ATEN_DOMAIN, init_aten_op_executor
+from omep.torch._aten.executor import init_aten_op_executor
+from omep.torch._aten.names import ATEN_DOMAIN
+from omep.torch._runtime.threads import clear_of_torchs_threads
 from omep.torch._settings import SessionSettings
-from omep.torch._threads import clear_of_torchs_threads
 
 _FATAL_ONLY = 4
 #: Shape inference reads small constants, and can only if the model itself holds them.

@@ -15,7 +15,8 @@ import onnxruntime
 import torch
 from torch import fx
 
-from omep.native.cache import digest, open_cache, source_digest
+from omep.hashing import digest, source_digest
+from omep.native.cache import open_cache
 from omep.torch._settings import ExportSettings
 from omep.torch._values import (
     SCALAR_TYPES,

@@ -20,8 +20,8 @@ from google.protobuf.message import DecodeError
 
 from omep.errors import OmepError
 from omep.graph.model import DType
-from omep.torch._aten_calls import AtenCall
-from omep.torch._aten_nodes import ATEN_DOMAIN, CARRIER_DOMAIN, CARRIER_SOURCE, CARRIER_TYPE
+from omep.torch._aten.calls import AtenCall
+from omep.torch._aten.names import ATEN_DOMAIN, CARRIER_DOMAIN, CARRIER_SOURCE, CARRIER_TYPE
 
 #: Stands for a dynamic size when an operator is asked for the types of its results.
 _ANY_SIZE = 8

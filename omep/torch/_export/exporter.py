@@ -18,14 +18,13 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 
-from omep.torch._aten_nodes import ATEN_DOMAIN
-from omep.torch._decompositions import FUSED_ATTENTION
-from omep.torch._partition import Partition, Segment, isolate
-from omep.torch._prepare import prepare
-from omep.torch._rewrites import apply_rewrites
+from omep.torch._aten.names import ATEN_DOMAIN, FUSED_OPERATORS
+from omep.torch._export.partition import Partition, Segment, isolate
+from omep.torch._export.prepare import prepare
+from omep.torch._export.rewrites import apply_rewrites
+from omep.torch._export.store import ExportedGraph, ExportedModel, describe
+from omep.torch._export.support import find_refusals, is_size_arithmetic
 from omep.torch._settings import CPU_PROVIDER, ExportSettings
-from omep.torch._store import ExportedGraph, ExportedModel, describe
-from omep.torch._support import find_refusals, is_size_arithmetic
 
 _IR_VERSION = 10
 _FATAL_ONLY = 4
@@ -181,7 +180,7 @@ def _check_loads(content: bytes) -> None:
 def _registry(opset: int, fused_attention: bool) -> Any:
     with _quiet():
         registry = _registration.ONNXRegistry.from_torchlib(opset)
-    for operator in FUSED_ATTENTION:
+    for operator in FUSED_OPERATORS:
         registry.functions.pop(operator.name(), None)
         if fused_attention:
             registry.register_op(operator, _aten_node_writer(operator))

@@ -11,8 +11,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.onnx._internal.fx.passes import type_promotion
 
-from omep.torch._corrections import CORRECTIONS, Rewrite, add_call, size_of
-from omep.torch._partition import Segment
+from omep.torch._export.corrections import CORRECTIONS, Rewrite, add_call, size_of
+from omep.torch._export.partition import Segment
 from omep.torch._values import inverse, is_scalar, shape_of, value_of
 
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from omep.torch import _attention
+from omep.torch._dynamo import attention
 from omep.torch._values import (
     axis_order,
     expression,
@@ -26,8 +26,8 @@ aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 
 FUSED_ATTENTION = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention.forward,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention.backward,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: attention.forward,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.backward,
 }
 
 #: Their decompositions are gathers and scatters of single elements: far slower than the

@@ -16,10 +16,10 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from omep.errors import OptionError
 from omep.options import PROVIDER_NAME
-from omep.torch._backend import compile_dynamo_graph
-from omep.torch._intercept import show
+from omep.torch._dynamo.backend import compile_dynamo_graph
+from omep.torch._export.store import operator_name
+from omep.torch._frontends.intercept import show
 from omep.torch._settings import CPU_PROVIDER, parse_settings
-from omep.torch._store import operator_name
 
 _OTHER_NAMES = {"backort": "ort", "custom": "ort+", "plug": "ort+"}
 _BRIDGES = {
@@ -90,7 +90,7 @@ def create_compiled_model(
         )
         rewrites: tuple[str, ...] = ()
         if backend == "ort+" and optimize:
-            from omep.torch._rewrites import select_rewrites
+            from omep.torch._export.rewrites import select_rewrites
 
             rewrites = select_rewrites(enable_pattern, disable_pattern)
         settings = dataclasses.replace(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from omep.torch._support import named_arguments
+from omep.torch._export.support import named_arguments
 from omep.torch._values import shape_of, value_of
 
 aten = torch.ops.aten

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import omep.torch
-from omep.torch import _backend, _store
+from omep.torch._dynamo import backend
+from omep.torch._export import store
 from tests.torch.support import STOCK_ORT, close
 
 PROGRAM = """
@@ -77,7 +78,7 @@ def test_a_stored_trace_is_used_only_for_the_same_graph(cache, monkeypatch):
     x = torch.randn(3)
     source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
     source_of(lambda x: x[1:].sin() + 2, x)
-    monkeypatch.setattr(_backend, "aot_autograd", None)
+    monkeypatch.setattr(backend, "aot_autograd", None)
     source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
     source_of(lambda y: y[1:].sin() + 2, x)
     for other in (
@@ -92,9 +93,9 @@ def test_a_stored_trace_is_used_only_for_the_same_graph(cache, monkeypatch):
 def test_a_damaged_entry_is_exported_again(cache):
     x = torch.randn(3)
     source_of(torch.tanh, x)
-    _store._memory.clear()
+    store._memory.clear()
     assert source_of(torch.tanh, x) == "disk"
     (model,) = cache.rglob("*.onnx")
     model.write_bytes(model.read_bytes()[:-9])
-    _store._memory.clear()
+    store._memory.clear()
     assert source_of(torch.tanh, x) == "export"

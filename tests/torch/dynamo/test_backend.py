@@ -10,8 +10,8 @@ from torch import nn
 
 import omep.torch
 from omep.errors import CompilerNotFoundError, OmepWarning, OptionError
-from omep.torch import _runner
-from omep.torch._sessions import Session
+from omep.torch._runtime import runner
+from omep.torch._runtime.sessions import Session
 from tests.torch.support import (
     STOCK_ORT,
     STRICT,
@@ -291,7 +291,7 @@ def test_a_run_that_fails_on_good_input_is_repeated_in_torch_and_counted(monkeyp
     def broken_double(tensors):
         raise RuntimeError("no luck")
 
-    monkeypatch.setattr(_runner, "shared_session", lambda *_: Session(broken_double, "double"))
+    monkeypatch.setattr(runner, "shared_session", lambda *_: Session(broken_double, "double"))
     x = torch.randn(3, 2)
     with omep.torch.explain_context() as metrics, pytest.warns(OmepWarning, match="no luck"):
         close(compile_strictly(lambda x: x.t().exp() * len(x), dynamic=True)(x), x.t().exp() * 3)

@@ -1,0 +1,1 @@
+"""ATen nodes in ONNX models, which torch runs inside a session."""

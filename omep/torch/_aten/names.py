@@ -1,0 +1,13 @@
+"""The names by which ONNX models refer to torch's operators."""
+
+import torch
+
+ATEN_DOMAIN = "org.pytorch.aten"
+#: What an ATen node becomes, so that ONNX Runtime has a schema for it.
+CARRIER_DOMAIN, CARRIER_TYPE, CARRIER_SOURCE = "com.microsoft", "EPContext", "omep.aten"
+
+#: The operators that ``use_fused_aten_ops`` exports as ATen nodes.
+FUSED_OPERATORS = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)

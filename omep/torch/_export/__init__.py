@@ -1,0 +1,1 @@
+"""From an AOT graph to ONNX models: what torch keeps, the segments, and their translation."""

@@ -1,0 +1,1 @@
+"""Ways in besides ``torch.compile``: the module wrapper, the factory and the interceptor."""

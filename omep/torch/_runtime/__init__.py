@@ -1,0 +1,1 @@
+"""Runs an exported graph: sessions that take torch tensors, and the calls between them."""
