@@ -6,11 +6,10 @@ is a vector, computed in the outermost scope in which it is constant.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from omep.compilers.embedded.ir.arithmetic import LIBM_OPS, own_cost, reduction_identity
+from omep.compilers.embedded.ir.arithmetic import own_cost, reduction_identity
 from omep.compilers.embedded.ir.expr import (
     Buffer,
     Compute,
@@ -37,9 +36,6 @@ from omep.compilers.embedded.render.vocabulary import (
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
-
-#: With this many operations in a row, the CPU no longer overlaps vectors by itself.
-_LONG_CHAIN = 7
 
 PARAMETERS = (
     "const omep_arg *args, void *tile, int64_t tile_row, "
@@ -102,11 +98,7 @@ class _LoopWriter:
                 self.emit(node, row)
         result = self.emit(self.value.expr, column)
         column.lines.append(self.store(result, column))
-        start_column = "first"
-        if self.is_long_chain(column):
-            start_column = "rest"
-            row.lines += ["int64_t rest = first;", *self.interleaved(column)]
-        row.lines += self.vector_loop("column", start_column, "end", self.value.shape[-1], column)
+        row.lines += self.vector_loop("column", "first", "end", self.value.shape[-1], column)
         start, advance = self.odometer()
         if self.target is None or Tile.AXIS in self.value.expr.axes:
             advance.append("tile = (f32 *)tile + tile_row;")
@@ -118,25 +110,6 @@ class _LoopWriter:
             for position, (argument, name) in enumerate(self.arguments.items())
         ]
         return LoopFunction("\n".join(indented([*declarations, *lines])), tuple(self.arguments))
-
-    def is_long_chain(self, column: _Scope) -> bool:
-        depths: dict[Expr, int] = {}
-        for node in column.names:
-            if isinstance(node, Reduce) or (isinstance(node, Compute) and node.op in LIBM_OPS):
-                return False
-            before = max((depths.get(child, 0) for child in node.children), default=0)
-            depths[node] = before + isinstance(node, Compute)
-        is_wide = sym.highest(self.value.shape[-1]) >= 4 * self.lanes
-        return is_wide and max(depths.values(), default=0) >= _LONG_CHAIN
-
-    def interleaved(self, column: _Scope) -> list[str]:
-        """The same statements, with an array in place of each value."""
-        own = re.compile(rf"\b({'|'.join(column.names.values())})\b")
-        lines = [f"{vector_type(n.dtype)} {name}[WAYS];" for n, name in column.names.items()]
-        for line in column.lines:
-            statement = own.sub(r"\1[way]", re.sub(r"^const \w+ ", "", line))
-            lines.append(f"EACH_WAY(column, rest, {statement})")
-        return ["FOR_VECTOR_GROUPS(rest, end, {", *indented(lines), "})"]
 
     def odometer(self) -> tuple[list[str], list[str]]:
         """Code that finds the first row's indices, and code that steps to the next row's."""

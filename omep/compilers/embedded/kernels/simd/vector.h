@@ -145,18 +145,4 @@ DEFINE_VECTOR(u64, uint64_t)
     __VA_ARGS__                                                                                   \
   }
 
-/* Runs the body for each group of WAYS vectors that fits, and moves `first` past them. A long chain
- * of operations is much faster when each step is taken for several vectors, by EACH_WAY. */
-#define WAYS 2
-#define FOR_VECTOR_GROUPS(first, end, ...)                                                        \
-  for (; first + WAYS * LANES <= (end); first += WAYS * LANES) {                                  \
-    const int n = LANES;                                                                          \
-    __VA_ARGS__                                                                                   \
-  }
-#define EACH_WAY(i, first, ...)                                                                   \
-  UNROLL for (int way = 0; way < WAYS; way++) {                                                   \
-    const int64_t i = first + way * LANES;                                                        \
-    __VA_ARGS__                                                                                   \
-  }
-
 #endif
