@@ -11,7 +11,7 @@ import numpy as np
 
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr, Load, Scalar, Strided, dot, walk
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
 _PREDICATES = frozenset({"less", "less_equal", "equal"})
@@ -67,7 +67,8 @@ def constant(dtype: DType, value: float) -> Const:
         return Const(dtype, bool(value))
     if dtype.is_float:
         with np.errstate(all="ignore"):
-            return Const(dtype, float(dtype.numpy.type(value)))
+            near = np.float32(value) if dtype in HALVES else value
+            return Const(dtype, float(dtype.numpy.type(near)))
     span = 1 << 8 * dtype.numpy.itemsize
     lowest = -span // 2 if dtype.numpy.kind == "i" else 0
     return Const(dtype, (int(value) - lowest) % span + lowest)
@@ -100,6 +101,20 @@ def _may_wrap(size: Size, dtype: DType) -> bool:
     return not isinstance(size, int) and any(abs(scale) > limit for _, scale in size.terms)
 
 
+def _passes_through_float32(source: DType, target: DType) -> bool:
+    """As in ORT, where a float64 is rounded twice on its way to a 16-bit float."""
+    return not HALVES.isdisjoint((source, target)) and DType.FLOAT32 not in (source, target)
+
+
+def _is_cast_of(expr: Expr, source: DType) -> bool:
+    return isinstance(expr, Compute) and expr.op == "cast" and expr.children[0].dtype == source
+
+
+def widened(expr: Expr) -> Expr:
+    """A 16-bit float as float32, and anything else as it is."""
+    return cast(expr, DType.FLOAT32) if expr.dtype in HALVES else expr
+
+
 def cast(expr: Expr, dtype: DType) -> Expr:
     if expr.dtype == dtype:
         return expr
@@ -109,6 +124,10 @@ def cast(expr: Expr, dtype: DType) -> Expr:
         return constant(dtype, expr.value)
     if dtype == DType.BOOL:
         return compute("not", compute("equal", expr, 0))
+    if _passes_through_float32(expr.dtype, dtype):
+        return cast(cast(expr, DType.FLOAT32), dtype)
+    if expr.dtype == DType.FLOAT32 and dtype in HALVES and _is_cast_of(expr, dtype):
+        return expr.children[0]
     if isinstance(expr, Scalar) and dtype in _SIZE_TYPES and not _may_wrap(expr.size, dtype):
         return Scalar(dtype, expr.size)
     return Compute("cast", dtype, (expr,))
@@ -125,7 +144,10 @@ def nearest_plus(value: Expr, zero: Expr, dtype: DType) -> Expr:
 
 
 def compute(op: str, *operands: Expr | float) -> Expr:
-    """Apply an operation of the renderer's table. A number takes the other operands' type."""
+    """Apply an operation of the renderer's table. A number takes the other operands' type.
+
+    Arithmetic on 16-bit floats is done in float32, and its result is rounded.
+    """
     typed = operands[1:] if op == "where" else operands
     kind = next(operand.dtype for operand in typed if isinstance(operand, Expr))
     args = tuple(a if isinstance(a, Expr) else constant(kind, a) for a in operands)
@@ -133,6 +155,8 @@ def compute(op: str, *operands: Expr | float) -> Expr:
 
     if op == "where" and isinstance(args[0], Const):
         return args[1] if args[0].value else args[2]
+    if kind in HALVES and op != "where":
+        return cast(compute(op, *map(widened, args)), dtype)
     if op in ("mul", "div", "quotient") and args[1] is constant(kind, 1):
         return args[0]
     if op in ("add", "sub") and not kind.is_float and args[1] is constant(kind, 0):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from omep.compilers.embedded.ir.arithmetic import as_size, compute, value_at
+from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, value_at, widened
 from omep.compilers.embedded.ir.expr import (
     Buffer,
     Expr,
@@ -218,8 +218,8 @@ class Tensor:
                 return Strided(node.offset, replaced(node.strides, axis, 0), node.strides[axis])
             return node if isinstance(node, Reduce) else None
 
-        body = rewrite(self.expr, bind)
-        return Tensor(replaced(self.shape, axis, 1), Reduce(op, body, self.shape[axis]))
+        total = Reduce(op, rewrite(widened(self.expr), bind), self.shape[axis])
+        return Tensor(replaced(self.shape, axis, 1), cast(total, self.dtype))
 
     def reduces_along(self, axis: int) -> bool:
         """Whether the result of a reduction inside changes along the axis."""

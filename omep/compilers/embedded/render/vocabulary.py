@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from omep.compilers.embedded.ir.expr import Compute, Const
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 
 #: ``{T}`` is the element type of the last operand, as ``kernels/simd/vector.h`` names it.
 _OPERATIONS = {
@@ -42,9 +42,14 @@ _OPERATIONS = {
 #: Functions of ``kernels/simd/functions.h`` for float32. Everything else is libm's, lane by lane.
 _VECTOR_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "erf", "tanh", "gelu"})
 
+#: As ``kernels/simd/halves.h`` names them. They are cast to and from float32 alone.
+_HALF_NAMES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
+
 
 def element_type(dtype: DType) -> str:
-    """In memory."""
+    """In memory. A 16-bit float is moved as its bits, and only a cast looks into them."""
+    if dtype in HALVES:
+        return "u16"
     return "u8" if dtype == DType.BOOL else f"{dtype.numpy.kind}{dtype.numpy.itemsize * 8}"
 
 
@@ -71,6 +76,8 @@ def splat(dtype: DType, scalar: str) -> str:
 
 
 def literal(node: Const) -> str:
+    if node.dtype in HALVES:
+        return _cast(splat(DType.FLOAT32, real(node.value)), DType.FLOAT32, node.dtype)
     return splat(node.dtype, real(node.value) if node.dtype.is_float else integer(int(node.value)))
 
 
@@ -93,6 +100,10 @@ def operation(node: Compute, operands: list[str]) -> str:
 
 
 def _cast(value: str, source: DType, target: DType) -> str:
+    if source in HALVES:
+        return f"widen_{_HALF_NAMES[source]}({value})"
+    if target in HALVES:
+        return f"narrow_{_HALF_NAMES[target]}({value})"
     if source == DType.BOOL:
         value = f"{value} & 1"
     elif source.is_float and target.numpy.itemsize < 4:

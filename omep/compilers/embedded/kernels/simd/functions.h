@@ -3,7 +3,7 @@
 #ifndef OMEP_FUNCTIONS_H
 #define OMEP_FUNCTIONS_H
 
-#include "simd/vector.h"
+#include "simd/halves.h"
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
