@@ -14,7 +14,7 @@ from omep.compilers.embedded.ir.expr import Compute, Const, Expr
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, operator
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 
 FLOATS = (DType.FLOAT32, DType.FLOAT64)
 WIDE_NUMBERS = (*FLOATS, DType.INT32, DType.INT64)
@@ -53,7 +53,7 @@ def charge_for_libm(b: Builder, x: Tensor) -> None:
 
 def element_type(number: int) -> DType:
     """The type that an attribute asks for."""
-    if number not in COMPUTED:
+    if number not in COMPUTED | HALVES:
         raise UnsupportedError("the result's type is not supported")
     return DType(number)
 
@@ -195,7 +195,7 @@ def lower_pow(b: Builder, op: Operation) -> Tensor:
     return b.elementwise(power, op[0], op[1])
 
 
-@operator("Where")
+@operator("Where", accepts=HALVES)
 def lower_where(b: Builder, op: Operation) -> Tensor:
     return b.elementwise(lambda *xs: compute("where", *xs), op[0], op[1], op[2])
 
@@ -233,7 +233,7 @@ def lower_bit_shift(b: Builder, op: Operation) -> Tensor:
     return b.elementwise(shift, op[0], op[1])
 
 
-@operator("Cast", "CastLike")
+@operator("Cast", "CastLike", accepts=HALVES)
 def lower_cast(b: Builder, op: Operation) -> Tensor:
     to = op[1].dtype if op.type == "CastLike" else element_type(op.attribute("to"))
     return Tensor(op[0].shape, cast(op[0].expr, to))

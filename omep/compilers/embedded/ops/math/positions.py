@@ -12,7 +12,7 @@ from omep.compilers.embedded.ops.math.elementwise import element_type, is_nan
 from omep.compilers.embedded.ops.math.reductions import finish_reduction
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
 
@@ -23,7 +23,7 @@ def diagonal_number(shape: Sequence[Size]) -> Expr:
     return compute("sub", position(shape, -1).expr, position(shape, -2).expr)
 
 
-@operator("Trilu")
+@operator("Trilu", accepts=HALVES)
 def lower_trilu(b: Builder, op: Operation) -> Tensor:
     x, given = op[0], op.optional(1)
     offsets = [0] if given is None else b.sizes(given)

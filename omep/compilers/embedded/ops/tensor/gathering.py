@@ -10,7 +10,7 @@ from omep.compilers.embedded.ir.expr import Expr, Load
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
 
@@ -56,7 +56,7 @@ def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
     return shifted(data.arranged(spread).broadcast_to(shape), shift)
 
 
-@operator("Gather", reads=Reads.MEMORY)
+@operator("Gather", reads=Reads.MEMORY, accepts=HALVES)
 def lower_gather(b: Builder, op: Operation) -> Tensor:
     return gather(b, op[0], op[1], op.axis(op[0].rank, 0))
 
@@ -71,7 +71,7 @@ def require_within(b: Builder, indices: Tensor, data: Tensor, axis: int) -> None
         b.require(1 - sym.less(have, want), message, want, have, argument=True)
 
 
-@operator("GatherElements", reads=Reads.MEMORY)
+@operator("GatherElements", reads=Reads.MEMORY, accepts=HALVES)
 def lower_gather_elements(b: Builder, op: Operation) -> Tensor:
     data = b.in_memory(op[0])
     axis = op.axis(data.rank, 0)
@@ -94,7 +94,7 @@ def tuple_offsets(
     return offsets
 
 
-@operator("GatherND", reads=Reads.MEMORY)
+@operator("GatherND", reads=Reads.MEMORY, accepts=HALVES)
 def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
     data, indices, batch = b.in_memory(op[0]), op[1], op.attribute("batch_dims", 0)
     depth = indices.shape[-1] if indices.rank > batch else None

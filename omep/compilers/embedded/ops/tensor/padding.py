@@ -10,6 +10,7 @@ from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
+from omep.graph.model import HALVES
 from omep.graph.symbolic import Size
 
 #: Each padded axis triples the loops of a mode that repeats the input.
@@ -28,7 +29,7 @@ def _widths(b: Builder, op: Operation) -> list[tuple[Size, Size]]:
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
-@operator("Pad", reads=Reads.MEMORY)
+@operator("Pad", reads=Reads.MEMORY, accepts=HALVES)
 def lower_pad(b: Builder, op: Operation) -> Tensor:
     x, mode = op[0], op.attribute("mode", "constant")
     order, widths = x.memory_order(), _widths(b, op)

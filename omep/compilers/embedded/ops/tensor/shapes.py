@@ -7,11 +7,11 @@ from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
 
-@operator("Shape", reads=Reads.SHAPE)
+@operator("Shape", reads=Reads.SHAPE, accepts=HALVES)
 def lower_shape(b: Builder, op: Operation) -> Tensor:
     sizes = op[0].shape[op.attribute("start", 0) : op.attribute("end")]
     result = empty(DType.INT64, (len(sizes),))
@@ -20,12 +20,12 @@ def lower_shape(b: Builder, op: Operation) -> Tensor:
     return result
 
 
-@operator("Size", reads=Reads.SHAPE)
+@operator("Size", reads=Reads.SHAPE, accepts=HALVES)
 def lower_size(b: Builder, op: Operation) -> Tensor:
     return Tensor((), from_size(op[0].count))
 
 
-@operator("Identity")
+@operator("Identity", accepts=HALVES)
 def lower_identity(b: Builder, op: Operation) -> Tensor:
     return op[0]
 
@@ -38,7 +38,7 @@ def lower_dropout(b: Builder, op: Operation) -> list[Tensor]:
     return [op[0], Tensor(op[0].shape, constant(DType.BOOL, True))] if op.opset >= 12 else [op[0]]
 
 
-@operator("Reshape")
+@operator("Reshape", accepts=HALVES)
 def lower_reshape(b: Builder, op: Operation) -> Tensor:
     x, asked = op[0], b.sizes(op[1])
     if not op.attribute("allowzero", 0):
@@ -84,13 +84,13 @@ def _zero_copies(b: Builder, x: Tensor, axis: int, size: Size) -> Size:
     return size
 
 
-@operator("Flatten")
+@operator("Flatten", accepts=HALVES)
 def lower_flatten(b: Builder, op: Operation) -> Tensor:
     x, axis = op[0], op.attribute("axis", 1)
     return b.reshape(x, (sym.product(x.shape[:axis]), sym.product(x.shape[axis:])))
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", accepts=HALVES)
 def lower_unsqueeze(b: Builder, op: Operation) -> Tensor:
     axes = op.integers(b, "axes", 1) or []
     rank = op[0].rank + len(axes)
@@ -98,7 +98,7 @@ def lower_unsqueeze(b: Builder, op: Operation) -> Tensor:
     return op[0].arranged([None if axis in new else next(old) for axis in range(rank)])
 
 
-@operator("Squeeze")
+@operator("Squeeze", accepts=HALVES)
 def lower_squeeze(b: Builder, op: Operation) -> Tensor:
     x, axes = op[0], op.integers(b, "axes", 1)
     if not axes:
@@ -111,7 +111,7 @@ def lower_squeeze(b: Builder, op: Operation) -> Tensor:
     return x.arranged([axis for axis in range(x.rank) if axis not in axes])
 
 
-@operator("Transpose")
+@operator("Transpose", accepts=HALVES)
 def lower_transpose(b: Builder, op: Operation) -> Tensor:
     order = op.attribute("perm") or range(op[0].rank)[::-1]
     if sorted(order) != list(range(op[0].rank)):
@@ -119,7 +119,7 @@ def lower_transpose(b: Builder, op: Operation) -> Tensor:
     return op[0].arranged(order)
 
 
-@operator("Expand")
+@operator("Expand", accepts=HALVES)
 def lower_expand(b: Builder, op: Operation) -> Tensor:
     shape = b.broadcast_shape(op[0].shape, b.require_shape(b.sizes(op[1])))
     return op[0].broadcast_to(b.require_shape(shape))
@@ -131,7 +131,7 @@ def lower_constant_of_shape(b: Builder, op: Operation) -> Tensor:
     if "value" not in op.node.attributes:
         return Tensor(shape, constant(DType.FLOAT32, 0))
     value = op.attribute("value")
-    if value is None or DType.of(value) not in COMPUTED:
+    if value is None or DType.of(value) not in COMPUTED | HALVES:
         raise UnsupportedError("the value's type is not supported")
     return Tensor(shape, constant(DType.of(value), value.item()))
 

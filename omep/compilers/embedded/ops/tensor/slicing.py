@@ -6,6 +6,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
+from omep.graph.model import HALVES
 from omep.graph.symbolic import Size
 
 #: ORT reads these ends as "as far as it goes", in either direction.
@@ -35,7 +36,7 @@ def _slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tens
     )
 
 
-@operator("Slice", reads=Reads.MEMORY)
+@operator("Slice", reads=Reads.MEMORY, accepts=HALVES)
 def lower_slice(b: Builder, op: Operation) -> Tensor:
     x = op[0]
     starts, ends = (
@@ -51,7 +52,7 @@ def lower_slice(b: Builder, op: Operation) -> Tensor:
     return x
 
 
-@operator("Split", reads=Reads.MEMORY)
+@operator("Split", reads=Reads.MEMORY, accepts=HALVES)
 def lower_split(b: Builder, op: Operation) -> list[Tensor]:
     x, parts = b.in_memory(op[0]), len(op.node.outputs)
     axis = op.axis(x.rank, 0)
@@ -76,7 +77,7 @@ def lower_split(b: Builder, op: Operation) -> list[Tensor]:
     return [x.sliced(axis, sum(sizes[:i]), sym.maximum(size, 0)) for i, size in enumerate(sizes)]
 
 
-@operator("Concat", reads=Reads.MEMORY)
+@operator("Concat", reads=Reads.MEMORY, accepts=HALVES)
 def lower_concat(b: Builder, op: Operation) -> Tensor:
     return concatenate(b, op.present, op.attribute("axis", 0))
 
@@ -103,7 +104,7 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
     return result
 
 
-@operator("Tile", reads=Reads.MEMORY)
+@operator("Tile", reads=Reads.MEMORY, accepts=HALVES)
 def lower_tile(b: Builder, op: Operation) -> Tensor:
     x, repeats = op[0], b.sizes(op[1])
     if len(repeats) != x.rank:
