@@ -28,6 +28,8 @@ class Survey:
     #: Microseconds that a node should save over ORT at typical sizes; negative if it loses.
     #: ``None`` if the compiler takes all that it supports, whatever the placement.
     gains: Mapping[int, float] | None = None
+    #: How many elements values have at the sizes that the gains assume.
+    counts: Mapping[str, int] = field(default_factory=dict)
 
 
 class Compiler(ABC):

@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+#: The typical sizes, at which both gains and the costs of boundaries are estimated.
+_BATCH, _LENGTH = 2, 96
+
 
 class DType(enum.IntEnum):
     """ONNX's element types, by their ONNX numbers."""
@@ -114,6 +117,15 @@ class TensorType:
     #: For a small integer tensor that holds sizes: those elements that are known, flattened.
     elements: tuple[int | None, ...] | None = None
 
+    @property
+    def typical_shape(self) -> tuple[int, ...]:
+        """A guess for estimates: a dynamic first size is a small batch, and others are lengths."""
+        shape = (None, None) if self.shape is None else self.shape
+        return tuple(
+            size if isinstance(size, int) else _BATCH if axis == 0 and len(shape) > 1 else _LENGTH
+            for axis, size in enumerate(shape)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -128,6 +140,8 @@ class Node:
     name: str = ""
     #: Values of the enclosing scopes that the node's bodies read.
     implicit_inputs: tuple[str, ...] = ()
+    #: In a rewritten graph: the position of the original node that this one stands for.
+    origin: int = -1
 
 
 @dataclass(frozen=True, eq=False)

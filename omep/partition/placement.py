@@ -42,7 +42,6 @@ def partition(
         if node.op_type in options.exclude_ops:
             left[index] = "exclude_ops names it"
     weigh = weighs_costs(survey, options)
-    types = {**links.graph.types, **survey.types}
     quantised = patterns.quantised_groups(links)
     fused = patterns.fused_groups(links) if weigh else []
     rounds = 0
@@ -54,7 +53,7 @@ def partition(
         for stretch in stretches(links, phases):
             if not links.boundary(stretch)[1]:
                 dropped.update(dict.fromkeys(stretch, _UNUSED))
-            elif weigh and net_gain(links, stretch, survey.gains or {}, types) <= 0:
+            elif weigh and net_gain(links, stretch, survey) <= 0:
                 dropped.update(_losers(stretch, survey.gains or {}, first_try=rounds == 1))
         if not dropped:
             return Partition(regions(phases), dict(sorted(left.items())))

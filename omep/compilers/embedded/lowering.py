@@ -8,7 +8,7 @@ from typing import cast
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import constant, cost
-from omep.compilers.embedded.ir.expr import Buffer, Const, Load, Scalar, loads, walk
+from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Load, Scalar, loads, walk
 from omep.compilers.embedded.ir.steps import Check, Program
 from omep.compilers.embedded.ir.symbols import DIM, RANK, READ
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, view
@@ -22,7 +22,7 @@ from omep.compilers.embedded.ops.registry import (
     Reads,
 )
 from omep.graph import symbolic as sym
-from omep.graph.model import DType, Graph, Node, TensorType, is_structural
+from omep.graph.model import HALVES, DType, Graph, Node, TensorType, is_structural
 from omep.graph.symbolic import Size
 
 #: An expression is stored once it has this many nodes, to bound the size of a loop.
@@ -171,7 +171,7 @@ class GraphLowering:
         b.require_equal(sym.symbol(RANK, position), len(declared.shape), "ranks", argument=True)
         shape: list[Size] = []
         for axis, size in enumerate(declared.shape):
-            actual = sym.symbol(DIM, position, axis, typical=_typical_size(declared, axis))
+            actual = sym.symbol(DIM, position, axis, typical=declared.typical_shape[axis])
             if isinstance(size, int):
                 shape.append(b.require_equal(actual, size, "sizes", argument=True))
             elif check := self._equal_sizes.get(actual):
@@ -193,6 +193,8 @@ class GraphLowering:
             return tensor
         if name in self._outputs:
             return self.builder.dense(tensor)
+        if _is_widened_view(tensor):
+            return tensor
         # Index arithmetic is cheaper to repeat than to load.
         is_free = not loads(tensor.expr) and not tensor.expr.has_reduce and cost(tensor.expr) <= 4
         is_large = sum(1 for _ in walk(tensor.expr)) > _LARGEST_EXPRESSION
@@ -231,9 +233,12 @@ class GraphLowering:
         return entry.reads if entry else Reads.MEMORY
 
 
-def _typical_size(declared: TensorType, axis: int) -> int:
-    """A guess for estimates: a leading axis is a small batch, and others are lengths."""
-    return 2 if axis == 0 and len(declared.shape or ()) > 1 else 96
+def _is_widened_view(tensor: Tensor) -> bool:
+    """Widening costs less than the loads that it saves, so such a value is never stored."""
+    match tensor.expr:
+        case Compute(op="cast", dtype=DType.FLOAT32, children=(Load(shift=None) as narrow,)):
+            return narrow.dtype in HALVES
+    return False
 
 
 def _folded(tensor: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.equalities import equal_input_sizes
@@ -11,29 +12,51 @@ from omep.compilers.embedded.ir.steps import Check
 from omep.compilers.embedded.lowering import GraphLowering
 from omep.compilers.embedded.passes import PASSES
 from omep.compilers.embedded.render.library import Source, render_library
+from omep.compilers.embedded.rewrites import ENABLING, REWRITES, Rewrite
 from omep.compilers.embedded.target import Target
 from omep.compilers.interface import Survey
 from omep.errors import CompileError
-from omep.graph.model import Graph, TensorType
+from omep.graph import symbolic as sym
+from omep.graph.model import DType, Graph, Node, TensorType
 from omep.graph.symbolic import Size
+
+#: ORT has few kernels for bfloat16, so leaving it such a node for speed would fail the session.
+_BFLOAT16_GAIN = 1e9
 
 
 def survey(graph: Graph, target: Target) -> Survey:
     """Lowers the whole graph, and throws the result away."""
-    builder = Builder(target)
-    lowering = GraphLowering(graph, builder)
-    refusals, gains = {}, {}
-    types: dict[str, TensorType] = {}
-    for position, node in enumerate(graph.nodes):
+    numbered = tuple(replace(node, origin=position) for position, node in enumerate(graph.nodes))
+    rewritten = _rewritten(replace(graph, nodes=numbered), ENABLING)
+    lowering = GraphLowering(rewritten, Builder(target))
+    refusals: dict[int, str] = {}
+    gains = {
+        node.origin: _BFLOAT16_GAIN if _has_bfloat16(graph, node) else 0.0 for node in numbered
+    }
+    found: dict[str, TensorType] = {}
+    for node in rewritten.nodes:
         try:
             lowering.lower(node)
         except UnsupportedError as reason:
-            refusals[position] = str(reason)
-            types |= lowering.decline(node)
+            refusals.setdefault(node.origin, str(reason))
+            found |= lowering.decline(node)
         else:
-            gains[position] = builder.gain
-            types |= {name: lowering.type_of(name) for name in node.outputs if name}
-    return Survey(refusals, types, gains)
+            gains[node.origin] += lowering.builder.gain
+            found |= {name: lowering.type_of(name) for name in node.outputs if name}
+    made = (name for node in graph.nodes for name in node.outputs if name in found)
+    types = {n: replace(found[n], dtype=graph.types.get(n, found[n]).dtype) for n in made}
+    counts = {name: sym.hint(tensor.count) for name, tensor in lowering.values.items()}
+    return Survey(refusals, types, {i: gains[i] for i in gains.keys() - refusals}, counts)
+
+
+def _has_bfloat16(graph: Graph, node: Node) -> bool:
+    return any(graph.types[n].dtype == DType.BFLOAT16 for n in node.inputs if n in graph.types)
+
+
+def _rewritten(graph: Graph, rewrites: Iterable[Rewrite]) -> Graph:
+    for rewrite in rewrites:
+        graph = rewrite(graph)
+    return graph
 
 
 def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -> GraphLowering:
@@ -47,6 +70,7 @@ def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -
 
 
 def generate(region: Graph, target: Target) -> Source:
+    region = _rewritten(region, REWRITES)
     lowering = _lowered(region, target, {})
     builder = lowering.builder
     if equal_sizes := equal_input_sizes(builder.steps, lowering.dynamic_sizes, builder.divisors):

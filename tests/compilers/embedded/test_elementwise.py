@@ -11,10 +11,9 @@ from tests.compilers.embedded.expressions import (
     follows_recent_ort,
     number,
     op,
-    refusals,
     size_of,
 )
-from tests.support import int64, random
+from tests.support import int64
 
 SPECIAL = number([NAN, INF, -INF, 0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 3, -7])
 ORDINARY = np.linspace(-4, 4, 37, dtype=np.float32)
@@ -118,7 +117,3 @@ def test_sizes_that_cannot_broadcast():
 @follows_recent_ort
 def test_integer_division_by_zero(name):
     check_errors(op(name, fed(int64(4, 5)), fed(int64(2, 3), int64(2, 0))))
-
-
-def test_float16_is_declined():
-    assert refusals([op("Relu", fed(random(3, dtype=np.float16)))]) == ["float16 is not supported"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, constant, from_size
-from omep.compilers.embedded.ir.expr import Expr, Load
+from omep.compilers.embedded.ir.expr import Compute, Expr, Load
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
@@ -44,6 +44,11 @@ def shifted(view: Tensor, shift: Expr) -> Tensor:
 
 
 def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    match data.expr:
+        case Compute(op="cast", children=(Load(shift=None) as stored,)):
+            # Only the rows that are read are converted, so a narrow table stays narrow.
+            rows = gather(b, Tensor(data.shape, stored), indices, axis)
+            return Tensor(rows.shape, cast(rows.expr, data.dtype))
     indices = checked_indices(b, indices, data.shape[axis])
     before, after = range(axis), range(axis + 1, data.rank)
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])

@@ -1,0 +1,19 @@
+"""Rewrites of a graph into one that computes the same and lowers better.
+
+A rewrite keeps the inputs, the constants and the order of the outputs, because a region's library
+knows them by position. A node that it makes takes the ``origin`` of the node that it serves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from omep.compilers.embedded.rewrites.widen_halves import widen_halves
+from omep.graph.model import Graph
+
+Rewrite = Callable[[Graph], Graph]
+
+#: These decide what can be compiled, so a survey runs them too. Values keep their names and shapes.
+ENABLING: tuple[Rewrite, ...] = (widen_halves,)
+#: All that a region goes through, in order.
+REWRITES: tuple[Rewrite, ...] = (*ENABLING,)
