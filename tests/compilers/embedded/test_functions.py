@@ -1,4 +1,4 @@
-"""The vector functions against float64, over the whole range of float32."""
+"""The vector functions against a wider type, over the whole range of their own."""
 
 import math
 
@@ -9,38 +9,87 @@ from tests.compilers.embedded.expressions import INF, NAN, Model, dynamic, numbe
 _TINY = np.finfo(np.float32).tiny
 
 
-def _samples():
-    every_magnitude = np.arange(0, 0x7F800000, 150_001, np.uint32).view(np.float32)
-    parts = every_magnitude, -every_magnitude, np.linspace(-105, 90, 9001), np.linspace(-6, 6, 9001)
-    return np.concatenate([*parts, [INF, -INF, NAN, 1, -0.0]]).astype(np.float32)
+def _samples(dtype=np.float32):
+    bits = np.dtype(f"u{np.dtype(dtype).itemsize}")
+    infinity = int(np.array(INF, dtype).view(bits))
+    every_magnitude = np.arange(0, infinity, infinity // 14_261, bits).view(dtype)
+    right_angles = np.round(1.3 ** np.arange(70)) * (np.pi / 2)
+    near_one = 1 + np.outer([1, -1], 0.5 ** np.arange(1, 54)).ravel()
+    sizes = np.concatenate([every_magnitude, right_angles, near_one, [INF, NAN, 1, 0.5]])
+    ranges = [np.linspace(*ends, 9001) for ends in ((-105, 90), (-6, 6), (-1, 1), (-746, 710))]
+    return np.concatenate([sizes, -sizes, *ranges]).astype(dtype)
 
 
-#: The function in float64, and the largest error allowed, in units in the last place.
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+#: The function in a wider type, and the largest error allowed, in units in the last place.
 FUNCTIONS = {
-    "Exp": (np.exp, 2),
-    "Log": (np.log, 2),
-    "Tanh": (np.tanh, 6),
-    "Erf": (np.vectorize(math.erf), 6),
-    "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 4),
-    "Softplus": (lambda x: np.logaddexp(x, 0), 4),
-    "Sqrt": (np.sqrt, 0.5),
+    np.float32: {
+        "Exp": (np.exp, 2),
+        "Log": (np.log, 2),
+        "Tanh": (np.tanh, 6),
+        "Erf": (np.vectorize(math.erf), 6),
+        "Sigmoid": (_sigmoid, 4),
+        "Softplus": (lambda x: np.logaddexp(x, 0), 4),
+        "Sqrt": (np.sqrt, 0.5),
+        **{name: (getattr(np, name.lower()), 1) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
+        **{f"A{name}": (getattr(np, f"arc{name}"), 1) for name in ("sinh", "cosh", "tanh")},
+        **{f"A{name}": (getattr(np, f"arc{name}"), 2.5) for name in ("sin", "cos", "tan")},
+    },
+    np.float64: {
+        "Exp": (np.exp, 1.5),
+        "Log": (np.log, 1.5),
+        "Tanh": (np.tanh, 3),
+        "Sigmoid": (_sigmoid, 3),
+        "Sin": (np.sin, 3),
+        "Cos": (np.cos, 3),
+    },
 }
+_WIDER = {np.float32: np.float64, np.float64: np.longdouble}
+
+
+def _assert_within(got, function, arguments, allowed, name):
+    with np.errstate(all="ignore"):
+        exact = function(*(x.astype(_WIDER[got.dtype.type]) for x in arguments))
+        rounded = exact.astype(got.dtype)
+    finite, tiny = np.isfinite(rounded), np.finfo(got.dtype).tiny
+    np.testing.assert_array_equal(got[~finite], rounded[~finite], name)
+    # Below the normal numbers, only the absolute error counts.
+    unit = np.where(abs(exact) < tiny, tiny, np.spacing(abs(np.where(finite, rounded, 1))))
+    errors = abs(got[finite] - exact[finite]) / unit[finite]
+    assert errors.max() <= allowed, f"{name}{[x[finite][errors.argmax()] for x in arguments]}"
 
 
 def test_errors_in_the_last_place(machine):
-    x = dynamic(samples := _samples())
-    whole = Model([op(name, x) for name in FUNCTIONS])
+    inputs = {dtype: dynamic(_samples(dtype)) for dtype in FUNCTIONS}
+    cases = [(name, dtype) for dtype, functions in FUNCTIONS.items() for name in functions]
+    whole = Model([op(name, inputs[dtype]) for name, dtype in cases])
     results = machine(whole.proto).run(None, *whole.feeds())
-    for got, (name, (function, allowed)) in zip(results, FUNCTIONS.items(), strict=True):
-        with np.errstate(all="ignore"):
-            exact = function(samples.astype(np.float64))
-            rounded = exact.astype(np.float32)
-        finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(got[~finite], rounded[~finite], name)
-        # Below the normal numbers, only the absolute error counts.
-        unit = np.where(abs(exact) < _TINY, _TINY, np.spacing(abs(np.where(finite, rounded, 1))))
-        errors = abs(got[finite] - exact[finite]) / unit[finite]
-        assert errors.max() <= allowed, f"{name}({samples[finite][errors.argmax()]})"
+    for got, (name, dtype) in zip(results, cases, strict=True):
+        function, allowed = FUNCTIONS[dtype][name]
+        _assert_within(got, function, inputs[dtype].examples, allowed, name)
+
+
+def test_powers_and_remainders(machine):
+    edges = np.float32([0, 1e-45, 0.5, 1, 2, 3, 4, 2.5, 2**24 - 1, 2**24, 3e38, INF, NAN])
+    bases, exponents = (grid.ravel() for grid in np.meshgrid(*[np.append(edges, -edges)] * 2))
+    samples = _samples()
+    with np.errstate(all="ignore"):
+        # These lead to results of every size.
+        telling = np.resize(np.linspace(-104, 89, 997), len(samples)) / np.log(abs(samples))
+        x = np.concatenate([bases, samples, samples, samples])
+        y = np.concatenate([exponents, telling, np.round(telling), samples[::-1]], dtype=np.float32)
+    constants = [0, 0.5, -0.5, -1, 4, 1.7]
+    base, other = dynamic(x), dynamic(y)
+    results = [op("Mod", base, other, fmod=1), op("Pow", base, other)]
+    whole = Model(results + [op("Pow", base, number(constant)) for constant in constants])
+    remainders, powers, *fixed = machine(whole.proto).run(None, *whole.feeds())
+    _assert_within(remainders, np.fmod, (x, y), 0, "Mod")
+    _assert_within(powers, np.power, (x, y), 0.6, "Pow")
+    for got, constant in zip(fixed, constants, strict=True):
+        _assert_within(got, np.power, (x, np.full_like(x, constant)), 2, "Pow")
 
 
 def gelu_spellings(x):

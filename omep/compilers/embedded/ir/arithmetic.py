@@ -50,15 +50,17 @@ _FOLD_NUMBERS: dict[str, Callable[..., Any]] = {
     "equal": np.equal,
 }
 
-#: Rough cycles for a vector; anything else costs 1.
-_COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60, "log": 14}
-_COSTS |= dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu", "gated"), 8)
-#: Operations that call libm for each lane.
-LIBM_OPS = frozenset(
-    {"pow", "fmod", "sin", "cos", "tan", "asin", "acos", "atan", "log1p"}
-    | {"sinh", "cosh", "asinh", "acosh", "atanh"}
-)
-_COSTS |= dict.fromkeys(LIBM_OPS, 150)
+#: The functions of ``kernels/simd``, with rough cycles for a vector of float32.
+_FUNCTION_COSTS = {
+    **dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu", "gated"), 8),
+    **dict.fromkeys(("log", "sin", "cos", "asin", "acos", "atan", "fmod"), 14),
+    **dict.fromkeys(("tan", "sinh", "cosh", "asinh", "acosh", "atanh", "pow"), 40),
+}
+#: Those that have a form for float64, which takes about three times as long.
+_FLOAT64_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "tanh", "sin", "cos"})
+_LIBM_COST = 150
+#: Any other operation costs 1.
+_COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60}
 
 
 def constant(dtype: DType, value: float) -> Const:
@@ -205,4 +207,16 @@ def cost(expr: Expr) -> int:
 
 
 def own_cost(node: Expr) -> int:
-    return _COSTS.get(node.op, 1) if isinstance(node, Compute) else 0
+    if not isinstance(node, Compute):
+        return 0
+    if node.op not in _FUNCTION_COSTS:
+        return _COSTS.get(node.op, 1)
+    if calls_libm(node):
+        return _LIBM_COST
+    return _FUNCTION_COSTS[node.op] * (1 if node.dtype == DType.FLOAT32 else 3)
+
+
+def calls_libm(node: Compute) -> bool:
+    """Whether it is a function with no vector form, so that libm computes each lane."""
+    is_wide = node.dtype == DType.FLOAT64
+    return is_wide and node.op in _FUNCTION_COSTS and node.op not in _FLOAT64_FUNCTIONS

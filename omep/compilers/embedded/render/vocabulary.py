@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from omep.compilers.embedded.ir.arithmetic import calls_libm
 from omep.compilers.embedded.ir.expr import Compute, Const
 from omep.graph.model import HALVES, DType
 
 #: ``{T}`` is the element type of the last operand, as ``kernels/simd/vector.h`` names it.
+#: Any other operation is a function of ``kernels/simd``, such as ``exp_f32``.
 _OPERATIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -17,15 +19,12 @@ _OPERATIONS = {
     "neg": "-{0}",
     "quotient": "QUOTIENT({T}, {0}, {1})",
     "remainder": "REMAINDER({T}, {0}, {1})",
-    "max": "max_{T}({0}, {1})",
-    "min": "min_{T}({0}, {1})",
     "abs": "__builtin_elementwise_abs({0})",
     "sqrt": "__builtin_elementwise_sqrt({0})",
     "floor": "__builtin_elementwise_floor({0})",
     "ceil": "__builtin_elementwise_ceil({0})",
     "round": "__builtin_elementwise_roundeven({0})",
     "round_small": "({0} + ROUNDER) - ROUNDER",
-    "gated": "gated_f32({0}, {1})",
     "fma": "{0} * {1} + {2}",
     "less": "TRUTH({0} < {1})",
     "less_equal": "TRUTH({0} <= {1})",
@@ -38,9 +37,6 @@ _OPERATIONS = {
     "shift_right": "{0} >> {1}",
     "where": "SELECT({0}, {1}, {2})",
 }
-
-#: Functions of ``kernels/simd/functions.h`` for float32. Everything else is libm's, lane by lane.
-_VECTOR_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "erf", "tanh", "gelu"})
 
 #: As ``kernels/simd/halves.h`` names them. They are cast to and from float32 alone.
 _HALF_NAMES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
@@ -92,11 +88,10 @@ def operation(node: Compute, operands: list[str]) -> str:
         return f"({vector_type(node.dtype)}){operands[0]}"
     if node.op in _OPERATIONS:
         return _OPERATIONS[node.op].format(*operands, T=name)
-    if node.op in _VECTOR_FUNCTIONS and source == DType.FLOAT32:
-        return f"{node.op}_f32({operands[0]})"
-    function = node.op.removesuffix("_nonpositive") + ("f" if source == DType.FLOAT32 else "")
-    call = f"__builtin_{function}({', '.join('xy'[: len(operands)])})"
-    return f"EACH_LANE({name}, {operands[0]}, {operands[-1]}, {call})"
+    if calls_libm(node):
+        call = f"__builtin_{node.op}({', '.join('xy'[: len(operands)])})"
+        return f"EACH_LANE({name}, {operands[0]}, {operands[-1]}, {call})"
+    return f"{node.op}_{name}({', '.join(operands)})"
 
 
 def _cast(value: str, source: DType, target: DType) -> str:

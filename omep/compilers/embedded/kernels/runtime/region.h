@@ -3,6 +3,7 @@
 #define OMEP_REGION_H
 
 #include "runtime/common.h"
+#include "simd/periodic.h"
 
 /* The same pointer. Seeing that a Relu stores what it has loaded, the compiler would make it a
  * masked store, which is slow. */

@@ -9,7 +9,7 @@ from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.arithmetic import compute, sigmoid
 from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.math.elementwise import FLOATS, charge_for_libm
+from omep.compilers.embedded.ops.math.elementwise import FLOATS
 from omep.compilers.embedded.ops.registry import Operation, operator
 from omep.graph.model import DType
 
@@ -23,8 +23,6 @@ def activation(op_type: str, domain: str = "") -> Callable[[Formula], Formula]:
         @operator(op_type, domain=domain)
         def lower(b: Builder, op: Operation) -> Tensor:
             op.require_types(*FLOATS)
-            if op[0].dtype == DType.FLOAT64:
-                charge_for_libm(b, op[0])
             return Tensor(op[0].shape, formula(op[0].expr, op))
 
         return formula

@@ -9,11 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import LIBM_OPS, cast, compute, constant
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, operator
-from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 
 FLOATS = (DType.FLOAT32, DType.FLOAT64)
@@ -43,12 +42,28 @@ _FUNCTIONS = (
     *("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 )
 
-#: Microseconds for an element that libm computes, beyond what ORT's vector code takes.
-_LIBM_COST = 4e-3
+#: Inputs of one operator that a loop reads at once. More would overrun the CPU's prefetchers.
+_MOST_OPERANDS = 16
+
+#: Constant exponents that need no logarithm. Integers have only the first few.
+_POWERS: dict[float, Callable[[Expr], Expr]] = {
+    1: lambda x: x,
+    2: lambda x: compute("mul", x, x),
+    3: lambda x: compute("mul", compute("mul", x, x), x),
+}
+_FLOAT_POWERS: dict[float, Callable[[Expr], Expr]] = _POWERS | {
+    0: lambda x: constant(x.dtype, 1),
+    4: lambda x: _POWERS[2](_POWERS[2](x)),
+    -1: lambda x: compute("div", 1, x),
+    0.5: lambda x: _root(x),
+    -0.5: lambda x: compute("div", 1, _root(x)),
+}
 
 
-def charge_for_libm(b: Builder, x: Tensor) -> None:
-    b.gain -= sym.hint(x.count) * _LIBM_COST
+def _root(x: Expr) -> Expr:
+    """As C's pow has it: the root of -0 is 0, and that of minus infinity is infinite."""
+    root = compute("abs", compute("sqrt", x))
+    return compute("where", compute("equal", x, -math.inf), math.inf, root)
 
 
 def element_type(number: int) -> DType:
@@ -73,10 +88,21 @@ def erf(x: Expr) -> Expr:
     return compute("erf", x)
 
 
+def _folded(b: Builder, op: str, operands: list[Tensor]) -> Tensor:
+    """Combine any number of operands from the left, in loops of a bounded size."""
+    total = operands[0]
+    for first in range(1, len(operands), _MOST_OPERANDS):
+        total = b.elementwise(
+            lambda *xs: functools.reduce(functools.partial(compute, op), xs),
+            total if first == 1 else b.in_memory(total),
+            *operands[first : first + _MOST_OPERANDS],
+        )
+    return total
+
+
 @operator(*_DIRECT)
 def lower_direct(b: Builder, op: Operation) -> Tensor:
-    combine: Callable[[Expr, Expr], Expr] = functools.partial(compute, _DIRECT[op.type])
-    return b.elementwise(lambda *xs: functools.reduce(combine, xs), *op.present)
+    return _folded(b, _DIRECT[op.type], op.present)
 
 
 @operator(*_MIRRORED)
@@ -87,17 +113,12 @@ def lower_mirrored(b: Builder, op: Operation) -> Tensor:
 @operator("Mean")
 def lower_mean(b: Builder, op: Operation) -> Tensor:
     op.require_types(*FLOATS)
-    total = b.elementwise(
-        lambda *xs: functools.reduce(lambda x, y: compute("add", x, y), xs), *op.present
-    )
-    return total.map("mul", 1 / len(op.present))
+    return _folded(b, "add", op.present).map("mul", 1 / len(op.present))
 
 
 @operator(*_FUNCTIONS)
 def lower_function(b: Builder, op: Operation) -> Tensor:
     op.require_types(*FLOATS)
-    if op.type.lower() in LIBM_OPS or op[0].dtype == DType.FLOAT64:
-        charge_for_libm(b, op[0])
     return op[0].map(op.type.lower())
 
 
@@ -185,9 +206,9 @@ def lower_mod(b: Builder, op: Operation) -> Tensor:
 @operator("Pow")
 def lower_pow(b: Builder, op: Operation) -> Tensor:
     def power(x: Expr, y: Expr) -> Expr:
-        if isinstance(y, Const) and y.value in (1, 2, 3):
-            return functools.reduce(lambda a, c: compute("mul", a, c), [x] * int(y.value))
-        charge_for_libm(b, op[0])
+        simple = _FLOAT_POWERS if x.dtype.is_float else _POWERS
+        if isinstance(y, Const) and y.value in simple:
+            return simple[y.value](x)
         # The wider of the two types, as C++ picks it.
         wide = DType.FLOAT32 if x.dtype == y.dtype == DType.FLOAT32 else DType.FLOAT64
         return cast(compute("pow", cast(x, wide), cast(y, wide)), x.dtype)
