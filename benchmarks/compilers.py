@@ -12,12 +12,12 @@ import os
 import sys
 from pathlib import Path
 
-import numpy as np
 import platformdirs
 
 from benchmarks.engines import Setup, open_engine
 from benchmarks.models import ROWS, obtain
 from omep.analysis.timing import format_time, race
+from omep.comparison.measures import relative_error
 from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
 from omep.errors import OmepError
 from omep.native.cpu import describe_host
@@ -55,11 +55,6 @@ def _contenders(flag_sets):
     return contenders
 
 
-def _error(outputs, expected):
-    pairs = zip(outputs, expected, strict=True)
-    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
-
-
 def _measure(row, path, threads, contenders, seconds):
     """Print a line for each contender, and return whether all had ONNX Runtime's answers."""
     engines = {"ort": open_engine("ort", path, Setup(threads, {}))}
@@ -67,7 +62,7 @@ def _measure(row, path, threads, contenders, seconds):
         engines[name] = open_engine("omep", path, Setup(threads, options))
     runs = {name: functools.partial(engine.run, row.feeds()) for name, engine in engines.items()}
     expected = runs["ort"]()
-    errors = {name: _error(runs[name](), expected) for name in contenders}
+    errors = {name: relative_error(runs[name](), expected) for name in contenders}
     timings = race(runs, seconds) if seconds else None
     for name, error in errors.items():
         times = ["", "", ""]

@@ -9,7 +9,7 @@ from benchmarks.engines import open_engine
 from benchmarks.models import obtain
 from benchmarks.peak import model_multiply_adds, peak_multiply_adds
 from omep.analysis.timing import race
-from omep.comparison import relative_error
+from omep.comparison.measures import relative_error
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 #: One rounding that falls the other way changes all that follows in a quantised model, so equally

@@ -97,11 +97,6 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     )
 
 
-def op_types_in(report: Report) -> set[str]:
-    groups = (report.left_on_ort, *(region.nodes for region in report.regions))
-    return {node.op_type for nodes in groups for node in nodes}
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

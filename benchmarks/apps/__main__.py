@@ -13,7 +13,7 @@ import sys
 import numpy as np
 
 from benchmarks.apps import programs
-from omep.comparison import relative_error
+from omep.comparison.measures import relative_error
 
 RUNNERS = {"ort": [], "omep": ["-m", "omep", "run"]}
 

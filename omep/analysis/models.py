@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
+from google.protobuf.message import DecodeError
 
+from omep.comparison.rounding import graphs_in
 from omep.errors import InputError, OmepError
 from omep.options import PROVIDER_NAME
 from omep.session.inference_session import InferenceSession
@@ -48,16 +51,16 @@ def _download(text: str) -> Path:
     return path
 
 
-def external_files(path: Path) -> Iterator[str]:
-    import onnx
-    from google.protobuf.message import DecodeError
-
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model without its external data; an empty one if the file is of another format."""
     try:
-        graphs = [onnx.load(path, format="protobuf", load_external_data=False).graph]
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
-        return
-    for graph in graphs:
-        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+        return onnx.ModelProto()
+
+
+def external_files(path: Path) -> Iterator[str]:
+    for graph in graphs_in(read_model(path)):
         for tensor in graph.initializer:
             yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 

@@ -14,11 +14,11 @@ import numpy as np
 import onnxruntime
 
 from omep.analysis.models import one_line
+from omep.comparison.rounding import Referee
 from omep.graph.links import Links
 from omep.graph.model import Array, Graph
 from omep.graph.onnx_io import to_model
 from omep.options import PROVIDER_NAME, parse_options
-from omep.provider.verification import disagreement, tolerance_for
 from omep.session.inference_session import InferenceSession
 
 
@@ -62,8 +62,8 @@ class _Search:
             got = _run(piece, feeds, self._options)
         except Exception as error:  # To fail where ORT does not is to disagree.
             return Fault(piece, feeds, f"it failed: {one_line(error)}")
-        tolerance = tolerance_for(piece, parse_options(self._options).precision)
-        return Fault(piece, feeds, disagreement(got, wanted, tolerance))
+        referee = Referee(to_model(piece), parse_options(self._options).precision)
+        return Fault(piece, feeds, referee.disagreement(got, wanted, feeds))
 
     def ancestors(self, last: int) -> list[int]:
         found = {last}

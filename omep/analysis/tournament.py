@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from omep.analysis.baseline import Baseline
 from omep.analysis.models import Model, one_line
 from omep.analysis.timing import Speedup, race
-from omep.comparison import NOISE, default_tolerance, relative_error
 from omep.compilers.select import select_compiler
 from omep.errors import CompilerNotFoundError, OmepWarning
 from omep.graph.model import Array
 from omep.native.cache import open_cache
 from omep.options import Options, format_options
 from omep.planning import tuning
-from omep.report import op_types_in
 
 ORT = "ONNX Runtime"
 #: A candidate must be this much faster, in three rounds of four, to displace a simpler one.
@@ -46,15 +45,13 @@ class Tournament:
         model: Model,
         reference: Any,
         feeds: Mapping[str, Array],
+        baseline: Baseline,
         seconds: float,
-        tolerance: float | None,
         announce: Callable[[str], None],
     ) -> None:
         self._model, self._feeds = model, feeds
-        self._seconds, self._tolerance, self._announce = seconds, tolerance, announce
+        self._baseline, self._seconds, self._announce = baseline, seconds, announce
         self._run_ort = functools.partial(reference.run, None, feeds)
-        self._wanted = self._run_ort()
-        self.is_random = relative_error(self._run_ort(), self._wanted) > NOISE
         self._graphs: set[str] = set()
         self._seen: set[object] = set()
         self._best: _Entrant | None = None
@@ -130,10 +127,9 @@ class Tournament:
             return "it compiles the same nodes as an earlier candidate"
         self._seen.add(placed)
         try:
-            error = relative_error(session.run(None, self._feeds), self._wanted)
+            outputs = session.run(None, self._feeds)
         except Exception as failure:  # ONNX Runtime's errors have no common base.
             return f"it fails: {one_line(failure)}"
-        tolerance = self._tolerance or default_tolerance(op_types_in(report), options.precision)
-        if error > tolerance and not self.is_random:
-            return f"its answers differ from ORT's by {error:.1e}"
+        if difference := self._baseline.judge(outputs).difference:
+            return f"its answers differ from ORT's: {difference}"
         return _Entrant(options, session)

@@ -63,7 +63,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
-    meaning = "the largest error, over the largest value (default 1e-3; bf16 0.05; int8 0.2)"
+    meaning = "the largest error, over the largest value (default 1e-3, more if the model rounds)"
     parser.add_argument("--tolerance", type=positive_number, metavar="E", help=meaning)
 
 

@@ -10,7 +10,7 @@ from omep.analysis.timing import format_time, race
 from omep.cli import arguments
 from omep.options import parse_options
 from omep.progress import progress
-from omep.report import counted, format_table, op_types_in, printable
+from omep.report import counted, format_table, printable
 
 HELP = "time a model on ONNX Runtime and on omep"
 EXAMPLE = "omep bench hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8"
@@ -27,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from omep.analysis.baseline import Baseline
     from omep.analysis.inputs import describe
-    from omep.comparison import NOISE, default_tolerance, relative_error
+    from omep.comparison.measures import TOLERANCE
     from omep.native.cpu import describe_host
 
     options, model = arguments.provider_options(args), arguments.chosen_model(args)
@@ -42,14 +43,12 @@ def run(args: argparse.Namespace) -> int:
         starts = {"ort": ort_start, "omep": time.perf_counter() - started}
         say("timing")
         report, precision = session.report(), parse_options(options).precision
-        tolerance = args.tolerance or default_tolerance(op_types_in(report), precision)
-        wanted = reference.run(None, feeds)
-        is_random = relative_error(reference.run(None, feeds), wanted) > NOISE
-        error = relative_error(session.run(None, feeds), wanted)
+        baseline = Baseline(model.path, reference, feeds, precision, args.tolerance)
+        verdict = baseline.judge(session.run(None, feeds))
         runs = {"ort": lambda: reference.run(None, feeds), "omep": lambda: session.run(None, feeds)}
         timings = race(runs, args.seconds, pause=args.threads != 1)
     speedup = timings["omep"].speedup_over(timings["ort"])
-    differs = error > tolerance and not is_random
+    differs = verdict.difference is not None
     if args.json:
         arguments.print_json(
             {
@@ -60,8 +59,8 @@ def run(args: argparse.Namespace) -> int:
                 "seconds": {name: timing.seconds for name, timing in timings.items()},
                 "start_seconds": starts,
                 "speedup": asdict(speedup),
-                "largest_error": None if is_random else error,
-                "answers_agree": None if is_random else not differs,
+                "largest_error": verdict.error,
+                "answers_agree": None if baseline.is_random else not differs,
                 "report": report.to_json(),
             }
         )
@@ -74,10 +73,13 @@ def run(args: argparse.Namespace) -> int:
     ]
     print(f"\n{format_table(('engine', 'run', 'start'), rows)}\n")
     print(f"Speed-up: {speedup}")
-    if is_random:
+    if verdict.error is None:
         print("Largest error: not measured, for the model is random; `omep verify` checks it")
     else:
-        advice = f", past the tolerance of {tolerance:g}; try `omep verify`" if differs else ""
-        print(f"Largest error: {error:.1e} of the largest value{advice}")
+        rounds = verdict.error > TOLERANCE and not differs and not args.tolerance
+        excuse = ", as this model's roundings explain" if rounds else ""
+        print(f"Largest error: {verdict.error:.1e} of the largest value{excuse}")
+    if differs:
+        print(f"The answers differ: {verdict.difference}; try `omep verify`")
     print(report.summary(), *report.notes, sep="\n")
     return int(differs)

@@ -77,7 +77,7 @@ def _probe(options: Mapping[str, str]) -> str:
     import numpy as np
     import onnx.parser
 
-    from omep.comparison import relative_error
+    from omep.comparison.measures import relative_error
     from omep.native.cache import open_cache
     from omep.session.inference_session import InferenceSession
 

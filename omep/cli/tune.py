@@ -32,13 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from omep.analysis.baseline import Baseline
     from omep.analysis.tournament import ORT, Tournament
 
     options, model = parse_options(arguments.provider_options(args)), arguments.chosen_model(args)
     with progress("opening the model") as say:
         reference = model.on_ort()
         feeds = arguments.chosen_feeds(args, reference)
-        tournament = Tournament(model, reference, feeds, args.seconds, args.tolerance, say)
+        baseline = Baseline(model.path, reference, feeds, options.precision, args.tolerance)
+        tournament = Tournament(model, reference, feeds, baseline, args.seconds, say)
         winner = tournament.run(options)
     results = sorted(tournament.results.values(), key=lambda result: result.candidate != ORT)
     if args.json:
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         for one in results
     ]
     print(format_table(("candidate", "run", "over ORT"), rows))
-    if tournament.is_random:
+    if baseline.is_random:
         print("\nThe model is random, so answers were not compared; `omep verify` checks them.")
     print(f"\nWinner: {winner}. Later sessions of this model on this CPU use it.")
     return 0

@@ -268,6 +268,7 @@ class Provider:
             runs=self._options.verify,
             precision=self._options.precision,
             threads=self._threads,
+            config=self.creation.config,
             on_pass=(lambda: None) if planned.host_call else region.way_to_run_natively(),
             on_mismatch=lambda reason: ledger.give_back(address, reason),
         )

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnxruntime
 
-from omep.comparison import default_tolerance
+from omep.comparison.rounding import Referee
 from omep.compilers.interface import HostCall
 from omep.errors import OmepWarning
 from omep.graph.links import bodies
-from omep.graph.model import Array, DType, Graph
+from omep.graph.model import Array, Graph
+from omep.graph.onnx_io import to_model
 from omep.provider.host_calls import Call
 
 RANDOM_OPS = frozenset(
@@ -31,10 +31,15 @@ RANDOM_OPS = frozenset(
         "RandomUniformLike",
     }
 )
-_FLOAT16_TOLERANCE = 1e-2
-#: Below this, an output is the rounding error of terms that cancel.
-_NOISE = 1e-6
-
+#: The entries of a session's config that change what ORT computes.
+_ARITHMETIC_KEYS = frozenset(
+    {
+        "session.x64quantprecision",
+        "session.disable_quant_qdq",
+        "session.qdqisint8allowed",
+        "session.qdq_matmulnbits_accuracy_level",
+    }
+)
 
 #: Takes a region, a copy of its inputs, and how it disagreed on them, if it did.
 Observer = Callable[[Graph, dict[str, Array], str | None], None]
@@ -49,44 +54,6 @@ def observing(observer: Observer) -> Iterator[None]:
         yield
     finally:
         _observer.reset(token)
-
-
-def tolerance_for(region: Graph, precision: str) -> float:
-    """As a share of an output's largest value."""
-    tolerance = default_tolerance((node.op_type for node in region.nodes), precision)
-    halves = any(known.dtype == DType.FLOAT16 for known in region.types.values())
-    return max(tolerance, _FLOAT16_TOLERANCE) if halves else tolerance
-
-
-def disagreement(
-    actual: Sequence[Array], expected: Sequence[Array], tolerance: float
-) -> str | None:
-    """How the first output that is wrong differs, or ``None``."""
-    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        if words := _difference(got, wanted, tolerance):
-            return f"output {index} {words}"
-    return None
-
-
-def _difference(got: Array, wanted: Array, tolerance: float) -> str | None:
-    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-        return f"is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-    # Bytes are quantised values where the tolerance allows for a rounding that falls the other way.
-    rounded = wanted.dtype in (np.int8, np.uint8) and tolerance > _FLOAT16_TOLERANCE
-    if wanted.dtype.kind != "f" and not rounded:
-        wrong = np.count_nonzero(got != wanted)
-        return f"differs in {wrong} of {wanted.size} elements" if wrong else None
-    finite = np.isfinite(wanted)
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return "has NaN or infinity in other places"
-    exact = wanted[finite].astype(np.float64)
-    error = np.abs(got[finite] - exact).max(initial=0)
-    # A mask of the lowest float would hide any error in the values beside it.
-    largest = np.abs(exact).max(initial=0, where=np.abs(exact) < 1e30)
-    allowed = tolerance * np.maximum(largest, np.abs(exact)) + _NOISE
-    if np.all(np.abs(got[finite] - exact) <= allowed):
-        return None
-    return f"is off by {error:.3g}, where its largest value is {largest:.3g}"
 
 
 def is_random(graph: Graph) -> bool:
@@ -115,15 +82,14 @@ def _with_own_constants(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, constants={n: a.copy() for n, a in graph.constants.items()})
 
 
-def _reference_session(graph: Graph, threads: int) -> Any:
-    from omep.graph.onnx_io import to_model
-
+def _reference_session(model: bytes, threads: int, config: Mapping[str, str]) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     settings.log_severity_level = 4
     # Idle threads that spin would fight the session's own for the cores.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    model = to_model(graph).SerializeToString()
+    for key in _ARITHMETIC_KEYS & config.keys():
+        settings.add_session_config_entry(key, config[key])
     return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
 
 
@@ -138,16 +104,20 @@ class Verifier:
         runs: int,
         precision: str,
         threads: int,
+        config: Mapping[str, str],
         on_pass: Callable[[], None],
         on_mismatch: Callable[[str], None],
     ) -> None:
-        self._reference = _reference_session(graph, threads)
+        model = to_model(graph)
+        session = _reference_session(model.SerializeToString(), threads, config)
+        #: Dropped, with its copies of the weights, once the region is trusted.
+        self._reference: tuple[Any, Referee] | None = session, Referee(model, precision)
         self._inputs = graph.inputs
         first = graph.nodes[0]
         self._label = (
             f"the region that starts at {first.op_type} {first.name or first.outputs[0]!r}"
         )
-        self._host_call, self._tolerance = host_call, tolerance_for(graph, precision)
+        self._host_call = host_call
         self._on_pass, self._on_mismatch = on_pass, on_mismatch
         self._runs_left = runs
         self._disagreed = False
@@ -161,23 +131,21 @@ class Verifier:
         reference = self._reference
         if reference is None:
             return self._host_call(call.inputs) if self._host_call else call.run_compiled()
+        session, referee = reference
+        feeds = dict(zip(self._inputs, call.inputs, strict=True))
         # Input that ONNX Runtime rejects raises here, and counts for nothing.
-        expected: list[Array] = reference.run(
-            None, dict(zip(self._inputs, call.inputs, strict=True))
-        )
+        expected: list[Array] = session.run(None, feeds)
         if self._disagreed:
             return expected
         try:
             actual = self._host_call(call.inputs) if self._host_call else call.run_compiled()
-            words = disagreement(actual, expected, self._tolerance)
+            words = referee.disagreement(actual, expected, feeds)
         except MemoryError:
             raise
         except Exception as error:
             words = f"it failed: {error}"
         if self._observe:
-            self._observe(
-                {n: a.copy() for n, a in zip(self._inputs, call.inputs, strict=True)}, words
-            )
+            self._observe({name: array.copy() for name, array in feeds.items()}, words)
         elif words:
             self._retreat(words)
         if words:

@@ -1,11 +1,8 @@
-import math
-
 import numpy as np
 import pytest
 
 from omep.analysis.inputs import InputRequest, choose_feeds
 from omep.analysis.timing import Speedup, Timing, race
-from omep.comparison import relative_error
 from omep.errors import InputError
 from tests import support
 from tests.support import node, tensor
@@ -54,24 +51,6 @@ def test_indices_into_a_small_table_are_made_to_fit(tmp_path):
     np.savez(tmp_path / "wrong.npz", np.arange(9))
     with pytest.raises(InputError, match=r"do not fit.*out of data bounds"):
         feeds_for(*arguments, file=tmp_path / "wrong.npz")
-
-
-@pytest.mark.parametrize(
-    ("got", "want", "error"),
-    [
-        ([1.0, -4.0], [2.0, -4.0], 0.25),
-        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 2.0], 0.5),
-        ([math.nan], [1.0], math.inf),
-        ([1.0], [math.nan], math.inf),
-        ([math.inf], [-math.inf], math.inf),
-        ([[1.0]], [1.0], math.inf),
-        ([1], [1.0], math.inf),
-        ([], [], 0),
-        (["a"], ["b"], math.inf),
-    ],
-)
-def test_relative_error(got, want, error):
-    assert relative_error([np.array(got)], [np.array(want)]) == error
 
 
 def test_a_speedup_pairs_the_rounds_so_that_drift_cancels():

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import onnx
@@ -37,6 +38,12 @@ def omep(tmp_path, monkeypatch, capfd):
         return Outcome(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def warm_cache(omep, shared_cache, monkeypatch):
+    """The shared kernels take seconds to build."""
+    monkeypatch.setenv("OMEP_CACHE_DIR", os.environ.get("OMEP_TEST_CACHE", str(shared_cache)))
 
 
 @pytest.fixture

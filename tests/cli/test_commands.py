@@ -22,12 +22,6 @@ EMBEDDED = ("--compiler", "embedded", "--placement", "all", "--on-error", "raise
 BRIEFLY = ("--seconds", 0.01, "--threads", 1)
 
 
-@pytest.fixture
-def warm_cache(omep, shared_cache, monkeypatch):
-    """The shared kernels take seconds to build."""
-    monkeypatch.setenv("OMEP_CACHE_DIR", str(shared_cache))
-
-
 def test_bench(omep, model, warm_cache):
     outcome = omep("bench", model, *EMBEDDED, *BRIEFLY, "--dim", "batch_size=8", "--json")
     result = outcome.json
@@ -41,7 +35,8 @@ def test_bench(omep, model, warm_cache):
 def test_bench_fails_on_wrong_answers(omep, model, monkeypatch):
     use_double(monkeypatch, mistakes={"Sin": "Cos"})
     outcome = omep("bench", model, *BRIEFLY)
-    assert (outcome.status, "past the tolerance" in outcome.out) == (1, True)
+    assert (outcome.status, "The answers differ" in outcome.out) == (1, True)
+    assert omep("bench", model, *BRIEFLY, "--tolerance", 10).status == 0
 
 
 class _Page(HTMLParser):
@@ -188,14 +183,3 @@ def test_python_dash_m(tmp_path):
     command = [sys.executable, "-m", "omep", "explain", "absent.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "omep: there is no file absent.onnx\n")
-
-
-def test_only_a_quantised_model_gets_the_wide_tolerance(omep, monkeypatch):
-    use_double(monkeypatch, mistakes={"Ceil": "Floor"})
-    constants = {"k": np.float32(20), "s": np.float32(1), "z": np.int8(0)}
-    nodes = [support.node("Mul", "x k", "a"), support.node("Ceil", "a", "b")]
-    quantise = [support.node("QuantizeLinear", "b s z", "q"), support.node("Cast", "q", "y", to=1)]
-    for tail, status in ((quantise, 0), ([support.node("Abs", "b", "y")], 1)):
-        onnx.save(support.model(nodes + tail, {"x": [64]}, {"y": [64]}, constants), "m.onnx")
-        outcome = omep("bench", "m.onnx", *BRIEFLY, "--json")
-        assert (outcome.status, outcome.json["largest_error"] > 0.01) == (status, True)

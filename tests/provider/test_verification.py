@@ -5,7 +5,7 @@ import pytest
 
 from omep.errors import OmepWarning
 from omep.graph.onnx_io import from_model
-from omep.provider.verification import disagreement, is_random, observing, tolerance_for
+from omep.provider.verification import is_random, observing
 from tests import support
 from tests.provider.doubles import run, scripted_session
 from tests.support import node
@@ -41,38 +41,6 @@ def test_a_host_call_is_checked_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("actual", "expected", "agrees"),
-    [
-        ([100.001, 0.001], [100, 0], True),
-        ([100, 1], [100, 0], False),
-        ([np.nan, np.inf], [np.nan, np.inf], True),
-        ([np.nan, 1], [1, 1], False),
-        ([1, 1], [np.nan, 1], False),
-        ([-np.inf], [np.inf], False),
-        ([-3e38, 2], [-3e38, 1], False),
-        ([], [], True),
-    ],
-)
-def test_what_counts_as_agreement(actual, expected, agrees):
-    words = disagreement([np.float32(actual)], [np.float32(expected)], 1e-3)
-    assert (words is None) == agrees
-
-
-def test_integers_must_be_equal():
-    assert disagreement([support.int64(100000)], [support.int64(100001)], 0.2)
-
-
-def test_only_a_region_that_quantises_may_round_a_byte_the_other_way():
-    def agrees(operator):
-        inputs = {"x": [1], "scale": []}
-        region = from_model(support.model([operator], inputs, "y"))
-        return not disagreement([np.uint8([101])], [np.uint8([100])], tolerance_for(region, "fp32"))
-
-    assert agrees(node("QuantizeLinear", "x scale", "y"))
-    assert not agrees(node("Cast", "x", "y", to=2))
-
-
-@pytest.mark.parametrize(
     ("operator", "random"),
     [
         (node("RandomUniformLike", "x", "y"), True),
@@ -95,3 +63,14 @@ def test_an_observer_hears_of_each_comparison_in_place_of_a_warning(monkeypatch)
     assert [run(session, 7), run(session, 1)] == [[8.5], [2.5]]
     facts = [(g.constants["w"], inputs["x"][0], bool(words)) for g, inputs, words in heard]
     assert facts == [(1.5, 7, True), (1.5, 1, False)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_reference_follows_the_sessions_arithmetic():
+    """Without VNNI, ORT's sums of such bytes saturate unless the session asks for precision."""
+    x, weights = np.full((4, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
+    model = support.model([node("MatMulInteger", "x w", "y")], {"x": x}, "y", {"w": weights})
+    config = {"session.x64quantprecision": "1"}
+    with observing(lambda *_: None):
+        session = support.compiled_session(model, config=config, verify=1)
+    assert (session.run(None, {"x": x})[0] == 64 * 255 * 127).all()

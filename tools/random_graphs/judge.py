@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import TensorProto
 
 import omep
+from omep.comparison.measures import relative_error
 from omep.planning.tuning import trial
 from tools.random_graphs.case import model_of
 from tools.random_graphs.draft import USUAL
@@ -64,14 +65,9 @@ def expectations(case, optimize):
 
 def _error(got, wanted):
     """Infinite where shapes, types, NaNs, infinities or integers differ."""
-    if got.shape != wanted.shape or got.dtype.kind != wanted.dtype.kind:
-        return np.inf
-    finite = np.isfinite(wanted) & (wanted.dtype.kind == "f")
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return np.inf
-    got, wanted = got[finite].astype(float), wanted[finite].astype(float)
-    gap = np.abs(got - wanted).max(initial=0) / np.abs(wanted).max(initial=1)
-    return np.inf if np.isnan(gap) else gap
+    if wanted.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, wanted) else np.inf
+    return relative_error(got.astype(float), wanted.astype(float), least_scale=1)
 
 
 def _in_float64(case, feed):

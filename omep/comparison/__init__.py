@@ -1,0 +1,1 @@
+"""The one comparison of omep's answers with ONNX Runtime's."""

@@ -1,0 +1,132 @@
+"""Judging a model that rounds its activations, by how far that moves ORT's own answers.
+
+One rounding that falls the other way changes all that follows. Two right engines then differ by a
+thousandth after one 8-bit layer and by a tenth after thirty, so no fixed tolerance serves. A copy
+of the model gets a little noise before each rounding, and its answers set the scale.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper
+
+from omep.comparison.measures import TOLERANCE, disagreement
+from omep.graph.model import Array
+
+#: The most runs of the nudged copy for one comparison. A right answer seldom needs a second.
+_DRAWS = 8
+
+#: The nudges, as shares of each value. Where both engines round the same values to the same steps,
+#: a nudge only has to tip those that lie near a half. Where they round differently, or only one
+#: does, it has to be as large as the rounding itself.
+_SAME_STEPS, _OWN_STEPS = 2**-9, 2**-6
+#: The tolerance and the nudge of each narrow float.
+_HALVES = {TensorProto.FLOAT16: (1e-2, 2**-9), TensorProto.BFLOAT16: (5e-2, 2**-7)}
+
+_QUANTIZERS = frozenset(
+    {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+)
+_MATMULS = frozenset(
+    {"MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "MatMulNBits"}
+)
+#: An operator from bytes to bytes is nudged through a scale, which is input 1 unless listed.
+_SCALE_POSITIONS = {"QLinearConcat": 0, "QLinearWhere": 2}
+
+
+def graphs_in(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph, and the bodies at every depth."""
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    return graphs
+
+
+def _element_types(graph: onnx.GraphProto) -> Iterator[int]:
+    yield from (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    yield from (tensor.data_type for tensor in graph.initializer)
+    yield from (a.i for node in graph.node for a in node.attribute if a.name == "to")
+
+
+def _nudge_for(node: onnx.NodeProto, dequantized: set[str], half: float) -> tuple[int, float]:
+    """Which input of the node to nudge, and by how much; by 0 if the node does not round."""
+    if node.op_type in _QUANTIZERS:
+        return 0, _SAME_STEPS
+    if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
+        return _SCALE_POSITIONS.get(node.op_type, 1), _SAME_STEPS
+    if any(a.name == "accuracy_level" and a.i == 4 for a in node.attribute):
+        return 0, _OWN_STEPS
+    # ORT turns a float MatMul with dequantized weights into MatMulNBits at accuracy level 4.
+    is_matmul = node.op_type in ("MatMul", "Gemm")
+    if is_matmul and node.input[1] in dequantized and node.input[0] not in dequantized:
+        return 0, _OWN_STEPS
+    return 0, half if node.op_type in _MATMULS else 0.0
+
+
+def _insert_nudges(graphs: Sequence[onnx.GraphProto], half: float) -> bool:
+    """Multiply what each rounding reads by fresh noise around 1. False if nothing rounds."""
+    nodes = (node for graph in graphs for node in graph.node)
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    seeds = itertools.count()
+    for graph in graphs:
+        for index in reversed(range(len(graph.node))):
+            node = graph.node[index]
+            position, size = _nudge_for(node, dequantized, half)
+            if size:
+                value, seed = node.input[position], next(seeds)
+                noise, nudged = f"omep/noise/{seed}", f"omep/nudged/{seed}"
+                node.input[position] = nudged
+                span: dict[str, Any] = {"low": 1 - size, "high": 1 + size, "seed": seed + 1.0}
+                draw = helper.make_node("RandomUniformLike", [value], [noise], **span)
+                graph.node.insert(index, helper.make_node("Mul", [value, noise], [nudged]))
+                graph.node.insert(index, draw)
+    return next(seeds) > 0
+
+
+class Referee:
+    """Decides whether answers for one model agree with ORT's. It takes the model over."""
+
+    def __init__(self, model: onnx.ModelProto, precision: str, folder: Path | None = None) -> None:
+        """``folder`` holds the model's external data."""
+        graphs = graphs_in(model)
+        types = {dtype for graph in graphs for dtype in _element_types(graph)}
+        if precision == "bf16":
+            types.add(TensorProto.BFLOAT16)
+        halves = [limits for dtype, limits in _HALVES.items() if dtype in types]
+        self.tolerance, half = max(halves, default=(TOLERANCE, 0.0))
+        self._nudged_model = model if _insert_nudges(graphs, half) else None
+        if self._nudged_model and all(opset.domain for opset in model.opset_import):
+            model.opset_import.append(helper.make_opsetid("", 17))
+        self._folder = folder
+
+    def disagreement(
+        self, actual: Sequence[Any], expected: Sequence[Any], feeds: Mapping[str, Array]
+    ) -> str | None:
+        """How the first output that is wrong differs, or ``None``."""
+        return disagreement(actual, expected, self.tolerance, self._nudged_answers(feeds))
+
+    def _nudged_answers(self, feeds: Mapping[str, Array]) -> Iterator[Sequence[Any]]:
+        for _ in range(_DRAWS if self._nudged_model else 0):
+            try:
+                yield self._session.run(None, feeds)
+            except Exception:  # A copy that ORT rejects excuses nothing.
+                return
+
+    @functools.cached_property
+    def _session(self) -> onnxruntime.InferenceSession:
+        assert self._nudged_model is not None
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level = 4
+        # With one thread, it has no pool to fight the engines under test for the cores.
+        settings.intra_op_num_threads = 1
+        if self._folder:
+            key = "session.model_external_initializers_file_folder_path"
+            settings.add_session_config_entry(key, str(self._folder))
+        model = self._nudged_model.SerializeToString()
+        return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
