@@ -1,54 +1,54 @@
-"""One line of progress for long work, shown only on a terminal."""
+"""A line of progress for long work, shown only on a terminal."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from omep.report import printable
 
+#: Before the line appears, and between its updates: too seldom to disturb a timing.
 _DELAY_SECONDS = 0.5
-_lines: list[list[str]] = []
-_lock = threading.Lock()
+
+
+@functools.cache
+def _line_class() -> Any:
+    from tqdm import tqdm  # A warm start shows no progress, and need not wait for the import.
+
+    line = type("Line", (tqdm,), {"monitor_interval": 0})
+    # tqdm's own lock would fix the program's start method for multiprocessing.
+    line.set_lock(threading.RLock())  # type: ignore[attr-defined]
+    return line
 
 
 @contextlib.contextmanager
 def progress(text: str) -> Iterator[Callable[[str], None]]:
-    """Yields a function that changes the text. Nested work shows its own text meanwhile."""
+    """Yields a function that changes the text. Nested work gets a line of its own."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda _: None
         return
-    line = [text]
-    with _lock:
-        _lines.append(line)
-        outermost = len(_lines) == 1
+    line = _line_class()(
+        desc=printable(text),
+        bar_format="omep: {desc} ({elapsed_s:.0f} s)",
+        delay=_DELAY_SECONDS,
+        leave=False,
+        dynamic_ncols=True,
+    )
     done = threading.Event()
-    painter = threading.Thread(target=_paint, args=(done,), daemon=True)
-    if outermost:
-        painter.start()
+
+    def tick() -> None:
+        while not done.wait(_DELAY_SECONDS):
+            line.update()
+
+    clock = threading.Thread(target=tick, daemon=True)
+    clock.start()
     try:
-        yield line.append
+        yield lambda changed: line.set_description_str(printable(changed), refresh=False)
     finally:
         done.set()
-        if outermost:
-            painter.join()
-        with _lock:
-            _lines[:] = [other for other in _lines if other is not line]
-
-
-def _paint(done: threading.Event) -> None:
-    """Twice a second, which is too seldom to disturb a timing."""
-    ticks = 0
-    while not done.wait(_DELAY_SECONDS):
-        ticks += 1
-        with _lock:
-            text = printable(_lines[-1][-1])
-        width = shutil.get_terminal_size().columns - 1
-        sys.stderr.write(f"\r{f'omep: {text} ({ticks * _DELAY_SECONDS:.0f} s)'[:width]}\x1b[K")
-        sys.stderr.flush()
-    if ticks:
-        sys.stderr.write("\r\x1b[K")
-        sys.stderr.flush()
+        clock.join()
+        line.close()

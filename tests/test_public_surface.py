@@ -19,6 +19,7 @@ OPTIONS = {
     "exclude_ops": (frozenset(), ""),
     "on_error": ("fallback", "fallback raise"),
     "precision": ("fp32", "fp32 bf16"),
+    "winograd": ("auto", "auto off"),
     "runtime": ("native", "native om_pyrt"),
     "verify": (0, ""),
     "compile_timeout": (300, ""),

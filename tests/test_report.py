@@ -34,4 +34,4 @@ def test_progress_shows_on_a_terminal_and_clears_its_line(monkeypatch):
         while "inner" not in terminal.getvalue() and time.monotonic() < deadline:
             time.sleep(0.001)
     assert "omep: inner" in terminal.getvalue()
-    assert terminal.getvalue().endswith("\r\x1b[K")
+    assert not terminal.getvalue().rstrip("\r").rpartition("\r")[2].replace("\x1b[A", "").strip()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from omep.errors import InputError
+from omep.files import replacing
 
 
 def check_output(output: Path, inputs: Iterable[Path | None] = ()) -> None:
@@ -25,11 +24,5 @@ def check_output(output: Path, inputs: Iterable[Path | None] = ()) -> None:
 def atomic_path(output: Path, inputs: Iterable[Path | None] = ()) -> Iterator[Path]:
     """A path for a file or a folder, which becomes ``output`` if the block ends well."""
     check_output(output, inputs)
-    partial = output.with_name(f".omep-{os.urandom(6).hex()}.partial")
-    try:
+    with replacing(output) as partial:
         yield partial
-        partial.replace(output)
-    finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        partial.unlink(missing_ok=True)

@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _platform(_: Mapping[str, str]) -> str:
-    from omep.native.cpu import describe_host, unsupported_platform
+    from omep.native.cpu import describe_host
+    from omep.native.platform.host import unsupported_platform
 
     if reason := unsupported_platform():
         raise OmepError(reason)

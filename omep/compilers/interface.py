@@ -42,7 +42,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Everything but the graph that shapes the code: version, flags and CPU."""
+        """All that shapes the code, but the graph and the C toolchain: version, flags and CPU."""
 
     @abstractmethod
     def survey(self, graph: Graph) -> Survey:

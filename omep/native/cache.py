@@ -24,8 +24,10 @@ from typing import Any
 import platformdirs
 
 from omep.errors import CacheError, OmepWarning, OptionError
+from omep.files import replacing
 from omep.hashing import digest, file_digest
-from omep.native import folders
+from omep.native.platform import folders
+from omep.native.platform.locks import try_lock
 from omep.native.process import POLL_SECONDS, raise_if_cancelled
 
 __all__ = ["Cache", "Entry", "digest", "open_cache"]
@@ -37,7 +39,7 @@ _RECORD = "record.json"
 _GRACE_SECONDS = 600
 _TRIM_INTERVAL_SECONDS = 60
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
-_warned: set[Path] = set()
+_warned: set[Path | None] = set()
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,13 @@ class Cache:
         """Store a small JSON value in place of the last one."""
         slot = self.root / kind / key
         text = json.dumps({"checksum": digest(json.dumps(value)), "value": value})
-        with self._disk_errors(), _lock(slot / "use.lock", shared=True), _lock(slot / "build.lock"):
-            (slot / "partial").write_text(text)
-            (slot / "partial").chmod(0o600)
-            (slot / "partial").replace(slot / _RECORD)
+        with (
+            self._disk_errors(),
+            _lock(slot / "use.lock", shared=True),
+            replacing(slot / _RECORD) as partial,
+        ):
+            partial.write_text(text, "utf-8")
+            partial.chmod(0o600)
         self._trim_now_and_then()
 
     def slots(self) -> list[Slot]:
@@ -167,34 +172,15 @@ class Cache:
 
 @contextlib.contextmanager
 def _lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    import fcntl  # Windows, where omep only says that it is unsupported, has none.
-
     while True:
-        try:
-            folders.make_private(path.parent)
-            file = path.open("a+b")
-        except FileNotFoundError:
-            continue
-        with file:
-            try:
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-                # Eviction may have taken the slot between the open and the lock.
-                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            except BlockingIOError:
-                if not wait:
-                    raise
-                raise_if_cancelled()
-                time.sleep(POLL_SECONDS)
-                continue
-            try:
+        with try_lock(path, shared=shared) as held:
+            if held:
                 yield
-            finally:
-                # Closing is not enough if a fork has copied the descriptor.
-                fcntl.flock(file, fcntl.LOCK_UN)
-            return
+                return
+        if not wait:
+            raise BlockingIOError
+        raise_if_cancelled()
+        time.sleep(POLL_SECONDS)
 
 
 def _publish(slot: Path, build: Callable[[Path], None]) -> None:
@@ -208,7 +194,7 @@ def _publish(slot: Path, build: Callable[[Path], None]) -> None:
             if path.is_file():
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & 0o700)
                 checksums[str(path.relative_to(staging))] = file_digest(path)
-        (staging / _SEAL).write_text(json.dumps(checksums))
+        (staging / _SEAL).write_text(json.dumps(checksums), "utf-8")
         staging.rename(slot / "data")
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -232,22 +218,28 @@ def _limit() -> int:
     return int(text) << 20
 
 
-def _candidates(preferred: Path, name: str) -> Iterator[Path]:
-    yield preferred / name
-    with contextlib.suppress(FileNotFoundError):
-        yield Path(tempfile.gettempdir(), f"omep-{name}")
-    for shared in (Path("/var/tmp"), Path("/dev/shm")):
-        if shared.is_dir():
-            yield shared / f"omep-{name}"
+def _home_cache() -> Path | None:
+    """``None`` for a user with no home, as in a container that runs under an arbitrary id."""
+    try:
+        folder = Path(platformdirs.user_cache_dir("omep"))
+    except (RuntimeError, KeyError):
+        return None
+    return folder if folder.is_absolute() else None
+
+
+def _candidates(preferred: Path | None, name: str) -> Iterator[Path]:
+    if preferred:
+        yield preferred / name
+    yield from (shared / f"omep-{name}" for shared in folders.temporary_folders())
 
 
 def open_cache(folder: Path | None) -> Cache:
     """The cache in ``folder``, or else in the first temporary folder that will do."""
     asked = folder or os.environ.get("OMEP_CACHE_DIR")
-    preferred = Path(asked or platformdirs.user_cache_dir("omep"))
-    problems: list[str] = []
+    preferred = Path(asked) if asked else _home_cache()
+    problems = [] if preferred else ["the home folder (this user has none)"]
     read_only_root = None
-    for candidate in _candidates(preferred, f"v1-user{os.geteuid()}"):
+    for candidate in _candidates(preferred, f"v1-user{folders.user_id()}"):
         try:
             root = Path(os.path.realpath(candidate.parent), candidate.name)
             folders.make_private(root)

@@ -6,19 +6,11 @@ import functools
 import os
 import platform
 import re
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from omep.errors import OptionError
+from omep.native.platform import host
 from omep.options import suggestion
-
-_TRIPLES = {
-    "x86_64": "x86_64-linux-gnu",
-    "aarch64": "aarch64-linux-gnu",
-    "s390x": "s390x-linux-gnu",
-    "ppc64le": "powerpc64le-linux-gnu",
-}
 
 _AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -59,7 +51,7 @@ class Cpu:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        target = f"--target={_TRIPLES[self.arch]}"
+        target = f"--target={host.TRIPLES[self.arch]}"
         if self.arch == "aarch64":
             extensions = "".join(f"+{name}" for name in sorted(self.features - {"neon"}))
             # Outlined atomics would need libgcc at link time.
@@ -94,6 +86,7 @@ NAMED_CPUS = {
 
 def named_cpu(name: str) -> Cpu:
     """One of ``NAMED_CPUS``, "host", or "portable" for any CPU of the host's architecture."""
+    name = name.strip().lower()
     if name == "host":
         return host_cpu()
     if name == "portable":
@@ -126,21 +119,14 @@ def _is_zen_3_or_later(cpuinfo: str) -> bool:
     return "AuthenticAMD" in cpuinfo and family is not None and int(family[1]) >= 0x19
 
 
-def _cpuinfo() -> str:
-    try:
-        return Path("/proc/cpuinfo").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 @functools.cache
 def _detected_cpu() -> Cpu:
-    return cpu_from_cpuinfo(platform.machine(), _cpuinfo())
+    return cpu_from_cpuinfo(platform.machine(), host.cpuinfo())
 
 
 def host_cpu() -> Cpu:
     """This machine's CPU, or the lesser one that ``OMEP_CPU`` names."""
-    name = os.environ.get("OMEP_CPU") or "host"
+    name = os.environ.get("OMEP_CPU", "").strip().lower() or "host"
     if name == "host":
         return _detected_cpu()
     if not _detected_cpu().can_run(cpu := named_cpu(name)):
@@ -150,21 +136,14 @@ def host_cpu() -> Cpu:
 
 def describe_host() -> str:
     cpu = host_cpu()
-    model = re.search(r"^model name\s*:\s*(.+)", _cpuinfo(), re.MULTILINE)
+    model = re.search(r"^model name\s*:\s*(.+)", host.cpuinfo(), re.MULTILINE)
     levels = [name for name, level in NAMED_CPUS.items() if cpu.can_run(level)]
     return f"{model[1] if model else cpu.arch} ({levels[-1] if levels else 'portable'})"
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many compilers can run at once, within the affinity and a container's CPU quota."""
+    import loky  # A warm start never asks, and need not wait for the import.
 
-
-def unsupported_platform() -> str | None:
-    """Why omep cannot build code here, if it cannot."""
-    machine = platform.machine()
-    if sys.platform == "linux" and machine in _TRIPLES and sys.maxsize > 2**32:
-        return None
-    supported = ", ".join(_TRIPLES)
-    return f"omep needs 64-bit Linux ({supported}), and this is {sys.platform} on {machine}"
+    count: int = loky.cpu_count()
+    return count

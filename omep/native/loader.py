@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
 import shutil
 import tempfile
 from pathlib import Path
 
 from omep.errors import CompileError
 from omep.hashing import file_digest
+from omep.native.platform.libc import expose_runtime_libraries
 
 _LARGEST_COPY = 16 << 20
 _loaded: dict[str, ctypes.CDLL] = {}
-
-
-@functools.cache
-def _expose_runtime_libraries() -> None:
-    for name in ("libm.so.6", "libgcc_s.so.1"):
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
 
 
 def load_library(path: Path, *, in_place: bool = False) -> ctypes.CDLL:
@@ -29,7 +21,7 @@ def load_library(path: Path, *, in_place: bool = False) -> ctypes.CDLL:
     Truncating a mapped file kills the process, so a small library is loaded from a copy that is
     then unlinked. A profiler finds its symbols only if it is loaded ``in_place``.
     """
-    _expose_runtime_libraries()
+    expose_runtime_libraries()
     try:
         key = file_digest(path)
         if key not in _loaded:

@@ -1,14 +1,13 @@
-"""Running a compiler so that a time limit or Ctrl-C really stops it."""
+"""Running a compiler so that a time limit, Ctrl-C or the end of this process really stops it."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -19,6 +18,8 @@ from omep.errors import (
     CompilerNotFoundError,
     CompileTimeoutError,
 )
+from omep.native.interrupts import ctrl_c_deferred
+from omep.native.platform.children import child
 
 #: Only the main thread sees Ctrl-C. It sets this event to stop the tools of its workers.
 cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
@@ -47,51 +48,18 @@ def run_tool(
     deadline = time.monotonic() + timeout
     raise_if_cancelled()
     with contextlib.ExitStack() as running:
-        with _ctrl_c_held_back():
+        # Raised while the tool starts, it would lose the only handle that can stop the tool.
+        with ctrl_c_deferred():
             try:
-                process = subprocess.Popen(
-                    argv,
-                    cwd=cwd,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    process_group=0 if has_children else None,
-                )
+                process = running.enter_context(child(argv, cwd, has_children=has_children))
             except OSError as error:
                 raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
-            running.callback(_stop, process, has_children)
         output = _output(process, deadline)
     if output is None:
         raise CompileTimeoutError(f"{label} did not finish in {max(timeout, 0):.3g} s")
     if process.returncode != 0:
         raise _failure(label, process.returncode, output.strip())
     return output
-
-
-@contextlib.contextmanager
-def _ctrl_c_held_back() -> Iterator[None]:
-    """Raised while the tool starts, it would lose the only handle that can stop the tool."""
-    previous = signal.getsignal(signal.SIGINT)
-    if not callable(previous) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pressed = []
-    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if pressed:
-            previous(*pressed[0])
-
-
-def _stop(process: subprocess.Popen[bytes], has_children: bool) -> None:
-    with process:
-        if has_children:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()  # After Ctrl-C, leaving the block would not.
 
 
 def _output(process: subprocess.Popen[bytes], deadline: float) -> str | None:

@@ -15,17 +15,19 @@ from omep.errors import CompilerNotFoundError
 from omep.native.cpu import named_cpu
 from omep.native.process import run_tool
 
-__all__ = ["compile_object", "link_library", "run_tool", "toolchain_identity"]
-
 _BASE_FLAGS = ("-fPIC", "-fno-stack-protector", "-fno-color-diagnostics", "-ferror-limit=5")
 _HEADER_FAMILIES = {"x86_64": "x86", "powerpc64le": "powerpc"}
+
+
+class ToolchainMissingError(CompilerNotFoundError):
+    """``ziglang`` is not installed. Code that is in the cache still runs."""
 
 
 @functools.cache
 def _package() -> Path:
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None or not Path(spec.origin).with_name("zig").exists():
-        raise CompilerNotFoundError("omep's C compiler is missing: run `pip install ziglang`")
+        raise ToolchainMissingError("omep's C compiler is missing: run `pip install ziglang`")
     return Path(spec.origin).parent
 
 

@@ -25,6 +25,7 @@ from omep.native.loader import load_library
 from omep.native.process import cancellation
 from omep.options import Options
 from omep.planning.dumping import dump_region
+from omep.planning.plan_cache import build_identity
 from omep.progress import progress
 from omep.report import counted
 
@@ -90,7 +91,7 @@ class Builder:
         self.types = types
         self.options = options
         self._compiler = compiler
-        self._identity = compiler.identity()
+        self._identity = build_identity(cache, compiler)
         self._cache = cache
         self._load = load
         #: Whether a compiler was killed from outside, so that this attempt proves nothing.
@@ -99,11 +100,12 @@ class Builder:
 
     def build(self, jobs: Sequence[Job], doing: str = "compiling") -> list[PlannedRegion | Failure]:
         """One result a job. With ``on_error=raise`` a failure is raised instead."""
+        if all(job.key and self._cache.has("region", job.key) for job in jobs):
+            return [self._attempt(job) for job in jobs]
         text = f"{doing} {counted(len(jobs), 'region')} with the {self._compiler.name} compiler"
         with progress(text):
-            stored = all(job.key and self._cache.has("region", job.key) for job in jobs)
             workers = min(len(jobs), usable_cores(), _MOST_WORKERS)
-            if stored or workers == 1:
+            if workers == 1:
                 return [self._attempt(job) for job in jobs]
             return self._in_parallel(jobs, workers)
 
@@ -174,10 +176,10 @@ class Builder:
                 timeout = job.timeout if isinstance(error, CompileTimeoutError) else None
                 self._cache.write_record("verdict", key, {"words": str(error), "timeout": timeout})
             if self.options.dump_dir:
-                (folder / "error.txt").write_text(f"{error}\n", errors="replace")
+                (folder / "error.txt").write_text(f"{error}\n", "utf-8", errors="replace")
                 dump_region(self.options.dump_dir, key, region, folder, set())
             raise
-        (folder / _MANIFEST).write_text(json.dumps(manifest.to_json()))
+        (folder / _MANIFEST).write_text(json.dumps(manifest.to_json()), "utf-8")
 
     def _recall_verdict(self, key: str, timeout: float) -> None:
         """Whoever asks for errors to be raised, or for a dump, gets a fresh attempt."""

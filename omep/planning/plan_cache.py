@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from omep.compilers.interface import Compiler
+from omep.errors import CacheError
 from omep.graph.fingerprint import Fingerprint
 from omep.graph.model import DType, TensorType
 from omep.hashing import digest, source_digest
 from omep.native.cache import Cache
 from omep.native.cpu import host_cpu
+from omep.native.toolchain import ToolchainMissingError, toolchain_identity
 from omep.options import Options
 
 _HISTORY = 8
@@ -39,6 +42,22 @@ class StoredPlan:
     failure: str | None
 
 
+def build_identity(cache: Cache, compiler: Compiler) -> str:
+    """All that shapes a region's library but its graph.
+
+    Where the C toolchain has been removed, as from a slim image, the cache's last one counts.
+    """
+    remembered = cache.read_record("toolchain", "last")
+    try:
+        toolchain = toolchain_identity()
+    except ToolchainMissingError:
+        toolchain = remembered
+    if toolchain != remembered:
+        with contextlib.suppress(CacheError):
+            cache.write_record("toolchain", "last", toolchain)
+    return digest(compiler.identity(), toolchain)
+
+
 class PlanStore:
     def __init__(
         self, cache: Cache, graph: Fingerprint, compiler: Compiler, options: Options
@@ -59,7 +78,7 @@ class PlanStore:
         self._facts = {
             "the compiler": compiler.name,
             **dict(zip(_PARTS_OF_IDENTITY, causes, strict=True)),
-            _IDENTITY: compiler.identity(),
+            _IDENTITY: build_identity(cache, compiler),
             "the option placement": options.placement,
             "the option exclude_ops": ",".join(sorted(options.exclude_ops)),
             "the model's attributes or opset": graph.attributes,

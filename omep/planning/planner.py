@@ -15,6 +15,7 @@ from omep.graph.fingerprint import Fingerprint, fingerprint
 from omep.graph.links import Links
 from omep.graph.model import Graph
 from omep.native.cache import Cache, open_cache
+from omep.native.toolchain import ToolchainMissingError
 from omep.options import Options
 from omep.partition.limits import graph_over_limit
 from omep.partition.placement import partition
@@ -80,7 +81,7 @@ def plan_graph(
             plan = _all_on_ort(graph, reason)
         else:
             plan = _plan(graph, options, compiler, load) if graph.nodes else Plan(graph)
-    except (CompileError, CacheError) as error:
+    except (CompileError, CacheError, ToolchainMissingError) as error:
         if options.on_error == "raise":
             raise
         plan = replace(_all_on_ort(graph, f"nothing was compiled: {error}"), failure=str(error))

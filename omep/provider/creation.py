@@ -6,15 +6,13 @@ options, and passes no exception back.
 
 from __future__ import annotations
 
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import TYPE_CHECKING
 
+from omep.native.interrupts import ctrl_c_deferred
 from omep.provider.report_builder import Ledger
 
 if TYPE_CHECKING:
@@ -46,6 +44,13 @@ class Creation:
     #: Whether a callback is where it can catch an exception.
     catching: bool = False
 
+    def interrupt(self, error: BaseException) -> None:
+        """A Ctrl-C during ONNX Runtime's own work surfaces on a callback's first line, where
+        nothing can catch it. Hold it until something can."""
+        if self.catching:
+            raise error
+        self.error = error
+
 
 current: ContextVar[Creation | None] = ContextVar("omep_creation", default=None)
 
@@ -55,7 +60,7 @@ def creating(creation: Creation) -> Iterator[None]:
     """Raises the callbacks' exception in place of whatever ONNX Runtime makes of it."""
     token = current.set(creation)
     try:
-        with _interrupts_kept(creation):
+        with ctrl_c_deferred(creation.interrupt):
             yield
     except Exception:
         if creation.error is None:
@@ -67,27 +72,3 @@ def creating(creation: Creation) -> Iterator[None]:
             raise creation.error
         finally:
             creation.error = None  # or its traceback would keep the failed session alive
-
-
-@contextmanager
-def _interrupts_kept(creation: Creation) -> Iterator[None]:
-    """A Ctrl-C during ONNX Runtime's own work surfaces on a callback's first line, where nothing
-    can catch it. Hold it until something can."""
-    previous = signal.getsignal(signal.SIGINT)
-    if not callable(previous) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        try:
-            previous(number, frame)
-        except BaseException as error:
-            if creation.catching:
-                raise
-            creation.error = error
-
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)

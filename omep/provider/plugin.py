@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from omep._version import __version__
 from omep.errors import OmepError
-from omep.native.cpu import unsupported_platform
+from omep.native.platform.host import unsupported_platform
 from omep.options import PROVIDER_NAME
 from omep.provider import abi, creation
 from omep.provider.epcontext.shim_note import ShimNote

@@ -18,6 +18,7 @@ from omep.errors import (
     OptionError,
 )
 from omep.graph.model import DType, Graph, Node
+from omep.native.platform.host import physical_cores
 from omep.options import PROVIDER_NAME, Options, parse_options
 from omep.provider import abi, graph_reader, host_calls, host_nodes, threads
 from omep.provider.creation import CPUS_KEY, Creation
@@ -54,7 +55,7 @@ class Provider:
     def __init__(self, shim: ctypes.CDLL, address: int, creation: Creation) -> None:
         self._shim, self._address, self.creation = shim, address, creation
         self._options = Options()
-        self._threads = creation.threads or threads.default_pool_size()
+        self._threads = creation.threads or physical_cores()
         #: Whether regions get EPContext nodes, and whether it is ONNX Runtime that saves them.
         self._compiles_ahead = self._ort_saves = False
         #: The latest graph in the ledger, and its claims by the ids of their nodes.

@@ -3,24 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from omep.provider import abi
-
-
-@functools.cache
-def default_pool_size() -> int:
-    """ONNX Runtime makes one thread a physical core, whatever the process's affinity."""
-    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
-    try:
-        cores = len({path.read_text() for path in siblings})
-    except OSError:
-        cores = 0
-    return cores or os.cpu_count() or 1
 
 
 def torch_openmp() -> Any:

@@ -7,7 +7,6 @@ from within ``import onnxruntime``, so its top level must not import that.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import warnings
 import weakref
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from omep.errors import OmepWarning
+from omep.native.platform.libc import return_freed_memory
 from omep.options import PROVIDER_NAME, Options, format_options, parse_options
 from omep.planning import account
 from omep.provider import plugin
@@ -151,7 +151,7 @@ def _create(session: Any, providers: Providers, create: Callable[[Providers], No
     if PROVIDER_NAME in session.get_providers() and (loaded := plugin.registered()):
         weakref.finalize(session._sess, loaded.forget_closed_providers).atexit = False
         if creation.copied_bytes > _WORTH_TRIMMING:
-            _return_freed_memory()
+            return_freed_memory()  # ONNX Runtime has just freed its own copy of the weights.
     elif not providers:
         return
     if creation.contexts and creation.config.get("ep.context_enable") == "1":
@@ -202,9 +202,3 @@ def _as_text(name: str, given: Mapping[Any, Any], options: Options) -> tuple[str
         if value is not None
     }
     return name, {key: texts.get(key, value) for key, value in plain.items()}
-
-
-def _return_freed_memory() -> None:
-    """ONNX Runtime has just freed its own copy of the weights."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,4 +1,5 @@
 import os
+import pwd
 import subprocess
 import sys
 import tempfile
@@ -172,3 +173,12 @@ def test_a_home_that_cannot_hold_a_cache_is_no_error(cache, tmp_path, monkeypatc
     monkeypatch.setattr(cache_module, "_candidates", lambda folder, name: [folder / name])
     with pytest.raises(CacheError, match="no folder can hold"):
         open_cache(None)
+
+
+def test_a_user_with_no_home_gets_a_temporary_folder(cache, monkeypatch):
+    for name in ("OMEP_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: {}[uid])
+    found = open_cache(None)
+    assert (found.root.parent.name, is_hit(found)) == ("temporary", False)
+    assert "this user has none" in found.note

@@ -1,4 +1,6 @@
 import ctypes
+import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -8,8 +10,10 @@ import pytest
 from omep import errors
 from omep.native import cpu
 from omep.native.loader import load_library
+from omep.native.platform.host import unsupported_platform
 from omep.native.process import run_tool
 from omep.native.toolchain import compile_object, link_library
+from tests.provider.processes import finish, start_python
 
 AVX2 = "ssse3 sse4_1 sse4_2 avx avx2 fma f16c bmi1 bmi2"
 AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl"
@@ -82,10 +86,8 @@ def test_a_missing_tool(tmp_path):
         run_tool([tmp_path / "absent"], 1)
 
 
-def test_a_timeout_ends_the_tools_children_too(tmp_path):
-    with pytest.raises(errors.CompileTimeoutError):
-        run_tool(["sh", "-c", "sleep 600 & echo $! > child; wait"], 1, tmp_path)
-    status = Path("/proc", (tmp_path / "child").read_text().strip(), "stat")
+def ends_soon(pid_file):
+    status = Path("/proc", pid_file.read_text().strip(), "stat")
 
     def is_running():
         try:
@@ -96,7 +98,41 @@ def test_a_timeout_ends_the_tools_children_too(tmp_path):
     deadline = time.monotonic() + 30
     while is_running() and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert not is_running()
+    return not is_running()
+
+
+def test_a_timeout_ends_the_tools_children_too(tmp_path):
+    with pytest.raises(errors.CompileTimeoutError):
+        run_tool(["sh", "-c", "sleep 600 & echo $! > child; wait"], 1, tmp_path)
+    assert ends_soon(tmp_path / "child")
+
+
+@pytest.mark.parametrize("ending", ["TERM", "KILL"])
+@pytest.mark.parametrize(
+    "tool", ["echo $$ > pid; %s; exec sleep 90", "sleep 90 & echo $! > pid; %s; wait"]
+)
+def test_a_tool_ends_with_the_process_that_ran_it(tmp_path, ending, tool):
+    code = """
+        import sys
+        from omep.native.process import run_tool
+        run_tool(["sh", "-c", sys.argv[1]], 600, sys.argv[2], has_children="&" in sys.argv[1])
+    """
+    script = tool % f"sleep 0.3; kill -{ending} $PPID"
+    finish(start_python(code, script, tmp_path), -getattr(signal, f"SIG{ending}"))
+    assert ends_soon(tmp_path / "pid")
+
+
+def test_compile_jobs_stay_within_the_cpus_that_the_process_may_use():
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(usual)])
+    try:
+        assert cpu.usable_cores() == 1
+    finally:
+        os.sched_setaffinity(0, usual)
+
+
+def test_a_cpu_may_be_named_in_any_case():
+    assert cpu.named_cpu(" AVX2") == cpu.NAMED_CPUS["avx2"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +162,6 @@ def test_omep_cpu_only_lowers_the_cpu(monkeypatch):
 
 
 def test_an_unsupported_platform_is_named(monkeypatch):
-    assert cpu.unsupported_platform() is None
+    assert unsupported_platform() is None
     monkeypatch.setattr(sys, "platform", "win32")
-    assert "win32" in cpu.unsupported_platform()
+    assert "win32" in unsupported_platform()

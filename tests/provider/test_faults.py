@@ -93,6 +93,15 @@ def test_a_missing_c_compiler_is_one_message(tmp_path):
     assert errors.count("pip install ziglang") == 1
 
 
+def test_a_warm_cache_needs_no_c_compiler_and_a_miss_then_runs_on_ort(tmp_path):
+    assert run_python(CHECK, OMEP_CACHE_DIR=tmp_path) == ("1\n", "")
+    without = "import sys; sys.modules['ziglang'] = None\n" + CHECK
+    assert run_python(without, OMEP_CACHE_DIR=tmp_path) == ("1\n", "")
+    shutil.rmtree(next(tmp_path.glob("*/region")))
+    output, errors = run_python(without, OMEP_CACHE_DIR=tmp_path)
+    assert (output, errors.count("pip install ziglang")) == ("0\n", 1)
+
+
 def test_a_missing_onnx_mlir_is_an_error_never_a_fallback(tmp_path):
     options = {"compiler": "onnx-mlir", "compiler_path": tmp_path / "none", "on_error": "fallback"}
     with pytest.raises(CompilerNotFoundError):

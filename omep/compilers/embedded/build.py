@@ -56,7 +56,7 @@ def build_library(
     deadline = time.monotonic() + timeout
     flags = (*target.flags, *_FLAGS, f"-I{KERNELS}")
     generated = folder / "region.c"
-    generated.write_text(source.text)
+    generated.write_text(source.text, "utf-8")
     units = _units_of([KERNELS / name for name in source.headers])
 
     def compile_to(unit: Path, output: Path) -> None:

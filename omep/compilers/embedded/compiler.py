@@ -14,7 +14,6 @@ from omep.graph.model import Graph
 from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
 from omep.native.cpu import Cpu, host_cpu
-from omep.native.toolchain import toolchain_identity
 from omep.options import Options
 
 
@@ -39,7 +38,7 @@ class EmbeddedCompiler(Compiler):
             repr((target.multiplies_in_bf16, target.crosses_products)),
             repr(sorted(target.choices.items())),
         )
-        return digest(source_digest(*SOURCES), toolchain_identity(), *facts)
+        return digest(source_digest(*SOURCES), *facts)
 
     def choices(self) -> Mapping[str, Sequence[str]]:
         return self._target.useful_choices()

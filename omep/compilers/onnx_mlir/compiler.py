@@ -11,7 +11,6 @@ from omep.compilers.onnx_mlir.flags import parse_flags, with_defaults
 from omep.graph.model import Graph
 from omep.hashing import digest, source_digest
 from omep.native.cpu import host_cpu
-from omep.native.toolchain import toolchain_identity
 from omep.options import Options
 
 
@@ -31,7 +30,7 @@ class OnnxMlirCompiler(Compiler):
             import_om_pyrt()
 
     def identity(self) -> str:
-        rest = digest(self.installation.identity, toolchain_identity(), source_digest(*SOURCES))
+        rest = digest(self.installation.identity, source_digest(*SOURCES))
         return " | ".join([self.installation.version, *self.flags, host_cpu().identity, rest])
 
     def survey(self, graph: Graph) -> Survey:

@@ -15,6 +15,7 @@ from typing import Any
 
 from omep._version import __version__
 from omep.errors import CompiledModelError, OptionError
+from omep.files import replacing
 from omep.graph.model import Graph, TensorType
 from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
@@ -139,14 +140,11 @@ class ContextWriter:
             raise OptionError("Set ep.context_file_path, or ep.context_embed_mode=1.")
         beside = Path(self._output or model_path)
         path = beside.with_name(f"{beside.stem}.{digest(data)[:12]}{SIDECAR_SUFFIX}")
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
         try:
-            partial.write_bytes(data)
-            partial.replace(path)
+            with replacing(path) as partial:
+                partial.write_bytes(data)
         except OSError as error:
             raise CompiledModelError(f"cannot write {path}: {error.strerror}") from error
-        finally:
-            partial.unlink(missing_ok=True)
         return path.name
 
 

@@ -20,8 +20,13 @@ _INSTALL = (
 
 def contents(enabled: bool) -> str:
     """``OMEP_ENABLE`` has the last word; ``enabled`` is what holds where it is not set."""
-    setting = f"(os.environ.get('OMEP_ENABLE') or '{int(enabled)}').lower()"
-    return f"import os; {setting} in ('0', 'false', 'no', 'off') or exec({_INSTALL!r})\n"
+    is_off = f"{_setting(enabled)} in ('0', 'false', 'no', 'off')"
+    return f"import os; {is_off} or exec({_INSTALL!r})\n"
+
+
+def _setting(enabled: bool) -> str:
+    """The part of the file that every release has written alike."""
+    return f"(os.environ.get('OMEP_ENABLE') or '{int(enabled)}').lower()"
 
 
 def installed_path() -> Path | None:
@@ -35,25 +40,22 @@ def installed_path() -> Path | None:
 
 def is_enabled() -> bool:
     path = installed_path()
-    return path is not None and path.read_text() == contents(True)
+    return path is not None and _setting(True) in path.read_text("utf-8")
 
 
 def set_enabled(enabled: bool) -> Path:
     """Turn the hook on or off for every process of this Python environment."""
     from omep.errors import OmepError
+    from omep.files import replacing
 
     path = installed_path() or Path(sysconfig.get_path("purelib"), NAME)
     if enabled == is_enabled():
         return path
     # Never written in place: some installers link the file to their own cache.
-    partial = path.with_name(f".omep-{os.getpid()}")
     try:
-        try:
-            partial.write_text(contents(enabled))
+        with replacing(path) as partial:
+            partial.write_text(contents(enabled), "utf-8")
             partial.chmod(0o644)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         advice = f"set OMEP_ENABLE={int(enabled)} instead"
         raise OmepError(f"cannot write {path} ({error.strerror}): {advice}") from error

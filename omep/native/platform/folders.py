@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 _LEAST_FREE_BYTES = 16 << 20
+
+
+def user_id() -> int:
+    return os.geteuid()
+
+
+def temporary_folders() -> Iterator[Path]:
+    """Those that all users share, the usual one first."""
+    with contextlib.suppress(FileNotFoundError):
+        yield Path(tempfile.gettempdir())
+    yield from (path for path in (Path("/var/tmp"), Path("/dev/shm")) if path.is_dir())
 
 
 def _is_own_group(gid: int) -> bool:

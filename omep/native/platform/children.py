@@ -1,0 +1,61 @@
+"""Child processes that never outlive the block that started them, nor this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+#: Reads a process's id, and kills it when the pipe closes, as it does however this process ends.
+_WATCHDOG = ("/bin/sh", "-c", 'read -r target && { read -r _; kill -s KILL -- "$target"; }')
+
+
+@contextlib.contextmanager
+def child(
+    argv: Sequence[str | Path], cwd: Path | None = None, *, has_children: bool
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A process whose output and errors come through one pipe."""
+    with (
+        _watchdog() as watchdog,
+        subprocess.Popen(
+            argv,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0 if has_children else None,
+        ) as process,
+    ):
+        target = -process.pid if has_children else process.pid
+        try:
+            if watchdog and watchdog.stdin:
+                watchdog.stdin.write(b"%d\n" % target)
+            yield process
+        finally:
+            if has_children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(target, signal.SIGKILL)
+            process.kill()
+            process.wait()  # After Ctrl-C, leaving Popen's block would not.
+
+
+@contextlib.contextmanager
+def _watchdog() -> Iterator[subprocess.Popen[bytes] | None]:
+    """SIGTERM and SIGKILL run no clean-up in Python, so another process must do it."""
+    quiet = subprocess.DEVNULL
+    try:
+        watchdog = subprocess.Popen(
+            _WATCHDOG, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+        )
+    except FileNotFoundError:  # A minimal container has no shell, and ends its processes itself.
+        watchdog = None
+    with watchdog or contextlib.nullcontext():
+        try:
+            yield watchdog
+        finally:
+            if watchdog:
+                watchdog.kill()
+                watchdog.wait()
