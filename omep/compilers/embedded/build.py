@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from omep.compilers.embedded.kernels.headers import KERNELS
 from omep.compilers.embedded.render.library import Source
 from omep.compilers.embedded.target import Target
 from omep.hashing import digest, source_digest
@@ -16,7 +17,6 @@ from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
 from omep.native.toolchain import compile_object, link_library, toolchain_identity
 
-KERNELS = Path(__file__).with_name("kernels")
 LIBRARY = "region.so"
 
 # Contraction stays within one statement, and generated code has one operation to a statement:
@@ -28,12 +28,12 @@ _FLAGS = (
 )
 
 
-def _units_of(headers: list[Path]) -> list[Path]:
-    """The C files behind these headers and all that they include.
+def _units_of(files: list[Path]) -> list[Path]:
+    """The C files behind these files and all that they include.
 
     ``x.h`` is implemented by ``x.c`` and by each ``x_*.c`` beside it.
     """
-    found = list(headers)
+    found = list(dict.fromkeys(files))
     for path in found:
         names = re.findall(r'^#include "(\w+/\w+\.h)"', path.read_text("utf-8"), re.MULTILINE)
         more = [KERNELS / name for name in names]
@@ -57,7 +57,7 @@ def build_library(
     flags = (*target.flags, *_FLAGS, f"-I{KERNELS}")
     generated = folder / "region.c"
     generated.write_text(source.text, "utf-8")
-    units = _units_of([KERNELS / name for name in source.headers])
+    units = _units_of([KERNELS / name for name in source.files])
 
     def compile_to(unit: Path, output: Path) -> None:
         compile_object(unit, output, flags, max(deadline - time.monotonic(), 0.001))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost, value_at
 from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads, rewrite
@@ -23,6 +24,9 @@ _ROWS_AT_ONCE = 32
 _SHORT_STRIDE = 4
 #: Arithmetic of this cost takes no longer than loading its result from a distant cache.
 _CHEAP_TO_REPEAT = 6
+
+
+Made = TypeVar("Made")
 
 
 class UnsupportedError(Exception):
@@ -46,22 +50,29 @@ class Builder:
         self.divisors: list[Size] = []
         #: For a result that is a tensor with zeros around it: that tensor, and the widths.
         self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
-        #: For bytes and their zero point: what ``kernels/gemm/row_lengths.h`` made of them.
-        self.row_lengths: dict[tuple[Tensor, Tensor], Tensor] = {}
-        self._varying: set[Buffer] = set()
+        #: The buffers whose values depend on more than weights.
+        self.varying: set[Buffer] = set()
         self._stored: dict[Tensor, Tensor] = {}
+        self._made: dict[Hashable, Any] = {}
         self._read: dict[Tensor, Size] = {}
         self._checked: set[Size] = set()
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
         if not all(map(self.is_constant, step.sources())):
-            self._varying.update(step.writes())
+            self.varying.update(step.writes())
 
     def is_constant(self, x: Tensor) -> bool:
         """Whether its values follow from weights alone. For estimates: a pass has the last word."""
         buffers = (load.buffer for load in loads(x.expr))
-        return all(buffer.input is None and buffer not in self._varying for buffer in buffers)
+        return all(buffer.input is None and buffer not in self.varying for buffer in buffers)
+
+    def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
+        """``make(self, *arguments)``, or what that gave before, as when weights are shared."""
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        made: Made = self._made[key]
+        return made
 
     def store(self, target: Tensor, value: Tensor) -> None:
         """Fill a view of a new buffer."""
@@ -123,6 +134,28 @@ class Builder:
         if x.has_unit_stride(axis):
             return x
         return self.dense(x, [*(a for a in x.memory_order() if a != axis), axis])
+
+    def padded(
+        self,
+        x: Tensor,
+        widths: Sequence[tuple[Size, Size]],
+        value: Tensor | None = None,
+        order: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Dense, with so many of a value (zero by default) before and after each axis."""
+        if all(pair == (0, 0) for pair in widths):
+            return self.dense(x, order)
+        value = value or Tensor((), constant(x.dtype, 0))
+        shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
+        result = inside = empty(x.dtype, shape, order)
+        for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+            for start, count in ((0, before), (before + size, after)):
+                if count != 0:
+                    border = inside.sliced(axis, start, count)
+                    self.store(border, value.broadcast_to(border.shape))
+            inside = inside.sliced(axis, before, size)
+        self.store(inside, x)
+        return result
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         """The caller has checked that the counts agree."""

@@ -35,7 +35,9 @@ class EmbeddedCompiler(Compiler):
         target = self._target
         facts = (
             *target.flags,
-            repr((target.multiplies_in_bf16, target.crosses_products)),
+            repr(target.multiplies_in_bf16),
+            # Only a region that is built for ``dump_dir`` has its IR beside it.
+            repr(self._options.dump_dir is None),
             repr(sorted(target.choices.items())),
         )
         return digest(source_digest(*SOURCES), *facts)
@@ -52,7 +54,7 @@ class EmbeddedCompiler(Compiler):
         from omep.compilers.embedded.build import LIBRARY, build_library
         from omep.compilers.embedded.pipeline import generate
 
-        source = generate(region, self._target)
+        source = generate(region, self._target, folder if self._options.dump_dir else None)
         build_library(source, self._target, open_cache(self._options.cache_dir), folder, timeout)
         details = {"cpu": self._target.cpu.identity, "kernels": sorted(source.kernels)}
         return Manifest(self.name, LIBRARY, source.weights, details=details)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.equalities import equal_input_sizes
-from omep.compilers.embedded.ir.steps import Check
+from omep.compilers.embedded.ir.printer import format_program
+from omep.compilers.embedded.ir.steps import Check, Program
 from omep.compilers.embedded.lowering import GraphLowering
 from omep.compilers.embedded.passes import PASSES
 from omep.compilers.embedded.render.library import Source, render_library
@@ -69,7 +71,8 @@ def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -
     return lowering
 
 
-def generate(region: Graph, target: Target) -> Source:
+def stages(region: Graph, target: Target) -> Iterator[tuple[str, Program]]:
+    """The program as it is lowered, and after each pass. The next pass changes it in place."""
     region = _rewritten(region, REWRITES)
     lowering = _lowered(region, target, {})
     builder = lowering.builder
@@ -78,6 +81,15 @@ def generate(region: Graph, target: Target) -> Source:
         with contextlib.suppress(CompileError):
             lowering = _lowered(region, target, equal_sizes)
     program = lowering.program()
+    yield "lowering", program
     for run_pass in PASSES:
         run_pass(program, target)
+        yield run_pass.__name__, program
+
+
+def generate(region: Graph, target: Target, ir_folder: Path | None = None) -> Source:
+    """With a folder, it also prints each stage there."""
+    for number, (name, program) in enumerate(stages(region, target)):
+        if ir_folder:
+            (ir_folder / f"{number:02}-{name}.ir").write_text(format_program(program), "utf-8")
     return render_library(program, target.lanes)

@@ -12,7 +12,6 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "gemm_block_kib": ("auto", "96", "256", "512"),
     "gemm_block_depth": ("auto", "256", "512", "1024"),
     "winograd": ("auto", "off"),
-    "crossed_products": ("auto", "off"),
     "amx": ("auto", "off"),
 }
 
@@ -22,7 +21,7 @@ class Target:
     cpu: Cpu
     #: float32 elements in a vector.
     lanes: int
-    #: A product's register tile.
+    #: A GEMM's register tile.
     tile_rows: int
     tile_vectors: int
     choices: Mapping[str, str]
@@ -48,6 +47,11 @@ class Target:
         return self.lanes * 4 == self.cpu.vector_bytes
 
     @property
+    def has_avx2(self) -> bool:
+        """Whether the kernels use the integer instructions of AVX2 or AVX-512."""
+        return self.is_native and "avx2" in self.cpu.features
+
+    @property
     def has_byte_dots(self) -> bool:
         """Whether one instruction sums four products of bytes exactly."""
         return (
@@ -57,18 +61,7 @@ class Target:
 
     @property
     def multiplies_in_bf16(self) -> bool:
-        """The choice ``bf16=emulated`` lets any host test the arithmetic."""
-        is_able = self.is_native and "avx512bf16" in self.cpu.features
-        return self.precision == "bf16" and (is_able or self.choices.get("bf16") == "emulated")
-
-    @property
-    def crosses_products(self) -> bool:
-        """Whether to use ``kernels/gemm/crossed.h``. The choice ``on`` lets any host test it."""
-        choice = self.choices.get("crossed_products", "auto")
-        is_wanted = choice == "on" or (choice == "auto" and self.cpu.has_spare_adders)
-        return (
-            is_wanted and "avx2" in self.cpu.features and (self.lanes, self.tile_vectors) == (8, 2)
-        )
+        return self.precision == "bf16" and self.is_native and "avx512bf16" in self.cpu.features
 
     @property
     def uses_amx(self) -> bool:
@@ -77,8 +70,7 @@ class Target:
 
     def useful_choices(self) -> Mapping[str, tuple[str, ...]]:
         """Those that make a difference on this CPU."""
-        matters = {"crossed_products": self.cpu.has_spare_adders, "amx": self.cpu.has_amx}
-        return {name: values for name, values in CHOICES.items() if matters.get(name, True)}
+        return {k: values for k, values in CHOICES.items() if k != "amx" or self.cpu.has_amx}
 
     def _number(self, choice: str, default: int) -> int:
         value = self.choices.get(choice, "auto")
@@ -94,8 +86,7 @@ class Target:
             "TILE_VECTORS": self.tile_vectors,
             "BLOCK_BYTES": block_kib * 1024,
             "BLOCK_DEPTH": self._number("gemm_block_depth", 512 if self.tile_rows == 8 else 768),
-            # 2 is a test double.
-            "AMX": 2 if self.choices.get("amx") == "emulated" else int(self.uses_amx),
+            "AMX": int(self.uses_amx),
             # Where there is AMX, the vector form of bf16 is no faster than float32.
             "BF16_ATTENTION": int(self.multiplies_in_bf16 and not self.cpu.has_amx),
         }

@@ -4,12 +4,19 @@ import pytest
 
 from omep.planning.tuning import trial
 from tests.compilers.embedded import emulation
+from tests.compilers.embedded.doubles import extra_flags
 from tests.compilers.embedded.expressions import on_this_cpu
 
 
 @pytest.fixture(autouse=True)
 def guard_pages(monkeypatch):
     monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")
+
+
+@pytest.fixture(autouse=True)
+def asserted_preconditions():
+    with extra_flags("-DOMEP_ASSERTS"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from omep.compilers.embedded.pipeline import generate, survey
+from omep.compilers.embedded.ir.printer import format_program
+from omep.compilers.embedded.pipeline import generate, stages, survey
 from omep.compilers.embedded.target import Target
 from omep.graph.onnx_io import from_model
 from omep.native.cpu import named_cpu
@@ -147,9 +148,20 @@ def source(results, opset=24, **choices):
     return generate(from_model(Model(results, opset).proto), _target(**choices)).text
 
 
+def printed(results, after=None, opset=24, **choices):
+    """The IR for AVX2 after a pass, or after ``lowering``; by default, as it is rendered."""
+    for name, program in stages(from_model(Model(results, opset).proto), _target(**choices)):
+        if name == after:
+            return format_program(program)
+    assert after is None
+    return format_program(program)
+
+
 def calls(results, kernel, opset=24, **choices):
-    """How often the generated source calls a kernel, such as ``gemm`` or ``run_loop``."""
-    return source(results, opset, **choices).count(f"omep_{kernel}(")
+    """How often the IR calls a kernel, such as ``f32_gemm``. ``run_loop`` counts the loops."""
+    start = "  loop " if kernel == "run_loop" else f"  call {kernel}\n"
+    lines = printed(results, None, opset, **choices).splitlines(keepends=True)
+    return sum(line.startswith(start) for line in lines)
 
 
 def refusals(results, opset=24):

@@ -5,6 +5,7 @@ import pytest
 
 from omep.native.cpu import host_cpu
 from omep.planning.tuning import trial
+from tests.compilers.embedded.doubles import bf16_double
 from tests.compilers.embedded.expressions import (
     INF,
     NAN,
@@ -204,7 +205,7 @@ def test_bf16_comes_close_at_every_edge(geometry):
     """The dot-product instruction is emulated, unless the host has it."""
 
     def in_bf16(proto):
-        with trial((("geometry", geometry), ("bf16", "emulated"))):
+        with trial((("geometry", geometry),)), bf16_double():
             return on_this_cpu(proto, precision="bf16")
 
     (q, k, v), mask = operands(8, 13), dynamic(*masks())

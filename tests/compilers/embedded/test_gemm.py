@@ -109,7 +109,7 @@ def test_bias_activation_and_residual_need_no_loop_of_their_own():
     x = fed((2, 5, 16), (1, 3, 16))
     layer = op("Add", with_epilogue(op("MatMul", x, random(16, 16)), random(16)), x)
     # The one loop keeps the bias when the session is created.
-    assert (calls([layer], "gemm"), calls([layer], "run_loop")) == (1, 1)
+    assert (calls([layer], "f32_gemm"), calls([layer], "run_loop")) == (1, 1)
     check([layer])
 
 
@@ -128,5 +128,5 @@ def test_kernels_build_for_avx512_on_any_host(tmp_path):
     weights = op("Softmax", op("MatMul", q, op("Transpose", q, perm=[0, 2, 1])))
     layer = op("Gelu", op("MatMul", op("MatMul", weights, q), random(8, 20)))
     *_, manifest = compile_for("avx512", Model([layer]).proto, tmp_path)
-    assert {"attention", "gemm"} <= set(manifest.details["kernels"])
+    assert {"attention", "f32_gemm"} <= set(manifest.details["kernels"])
     assert (tmp_path / manifest.library).stat().st_size

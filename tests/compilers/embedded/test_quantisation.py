@@ -11,6 +11,7 @@ from omep.graph.onnx_io import from_model
 from omep.native.cpu import host_cpu, named_cpu
 from omep.options import parse_options
 from omep.planning.tuning import trial
+from tests.compilers.embedded.doubles import bf16_double
 from tests.support import (
     assert_matches_ort,
     compiled_session,
@@ -168,7 +169,7 @@ def test_bf16_rounds_the_inputs_and_sums_in_float32(name, amx, tmp_path):
     weights = {f"w{i}": random(depth, columns) for i, (_, depth, columns) in enumerate(SHAPES)}
     nodes = [node("MatMul", f"a{i} w{i}", f"y{i}") for i in range(len(SHAPES))]
     whole = model(nodes, feed, [n.output[0] for n in nodes], weights)
-    with geometry(name, bf16="emulated", amx=amx):
+    with geometry(name, amx="auto" if amx == "auto" else "off"), bf16_double(amx == "emulated"):
         threads = 1 if amx == "emulated" else 2
         session = compiled_session(whole, threads=threads, precision="bf16", dump_dir=tmp_path)
     assert "omep_bf16_gemm" in source_of(tmp_path)
@@ -197,9 +198,9 @@ def test_auto_leaves_a_shallow_quantised_convolution_to_ort():
 @pytest.mark.parametrize(
     ("cpu", "kernels"),
     [
-        ("avx2-vnni", {"byte_gemm", "gemm"}),
-        ("avx512", {"byte_gemm", "short_gemm", "gemm"}),
-        ("avx512-bf16", {"byte_gemm", "bf16_gemm"}),
+        ("avx2-vnni", {"u8s8_gemm", "f32_gemm"}),
+        ("avx512", {"u8s8_gemm", "s16_gemm", "f32_gemm"}),
+        ("avx512-bf16", {"u8s8_gemm", "bf16_gemm"}),
     ],
 )
 def test_the_dot_product_instructions_of_other_cpus_assemble(cpu, kernels, tmp_path):

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from tests.compilers.embedded.expressions import Model, calls, check, fed, number, op, source
+from tests.compilers.embedded.expressions import Model, calls, check, fed, number, op, printed
 from tests.support import integers, ort_session, random
 
 contrib = functools.partial(op, domain="com.microsoft")
@@ -71,9 +71,9 @@ def test_a_residual_block_agrees_with_ort(machine):
 
 
 def test_a_residual_block_goes_from_sums_to_bytes_in_its_epilogue():
-    text = source([residual_block()], 21)
+    text = printed([residual_block()], opset=21)
     assert calls([residual_block()], "bounded_gemm", 21) == 1
-    assert ".c = " not in text
+    assert " c: " not in text
 
 
 def test_quantising_and_dequantising_at_once_is_exact(machine):

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from omep.compilers.embedded.ir.expr import Buffer, loads, walk
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
+from omep.graph.model import DType
 from omep.graph.symbolic import Size, Sym
+
+
+def sizes_of(tensor: Tensor) -> Iterator[Size]:
+    """Every size that computing the tensor needs."""
+    yield from tensor.shape
+    for node in walk(tensor.expr):
+        yield from node.sizes()
 
 
 class Step:
@@ -20,6 +27,11 @@ class Step:
 
     def own_sizes(self) -> tuple[Size, ...]:
         return ()
+
+    def operand_types(self) -> tuple[DType, DType]:
+        """What the kernel table is searched by, for a step that needs a kernel."""
+        first, second, *_ = self.sources()
+        return first.dtype, second.dtype
 
     def reads(self) -> list[Buffer]:
         found = (load.buffer for tensor in self.sources() for load in loads(tensor.expr))
@@ -34,9 +46,7 @@ class Step:
         for buffer in self.writes():
             yield from buffer.sizes
         for tensor in (*self.sources(), *self.targets()):
-            yield from tensor.shape
-            for node in walk(tensor.expr):
-                yield from node.sizes()
+            yield from sizes_of(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,78 +69,56 @@ class Softmax(_Unary):
     """Over the last axis. A pass makes it part of an attention kernel, or a loop."""
 
 
+@dataclass(frozen=True)
+class Weights:
+    """The right side of a matmul as the model stores it: ``(values - zero) * scale``."""
+
+    #: Of shape (..., K, N). Two 4-bit values share a byte, low half first, and halve one axis.
+    values: Tensor
+    format: DType
+    #: Of shape (K / block, N). Without a scale, the values are the weights.
+    scale: Tensor | None = None
+    zero: Tensor | None = None
+    block: int = 0
+    #: The axis along which 4-bit values pair up.
+    paired_axis: int = 0
+
+    @classmethod
+    def plain(cls, values: Tensor) -> Weights:
+        return cls(values, values.dtype)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(x for x in (self.values, self.scale, self.zero) if x is not None)
+
+
 @dataclass(frozen=True, eq=False)
 class MatMul(Step):
-    """Three float32 views with the same batch sizes. A pass picks the kernel."""
+    """``target = (a - a_zero) @ b``, in any types. ``selection/`` picks the kernel.
+
+    Either all three have the same batch axes, or ``b`` and the target are matrices and all the
+    leading axes of ``a`` count as rows. The target is a view; the operands need not be.
+    """
 
     target: Tensor
     a: Tensor
-    b: Tensor
+    b: Weights
+    #: For bytes: an int32 for each row, with size 1 on the axes along which it does not change.
+    a_zero: Tensor | None = None
+    #: Whether the model lets a float32 ``a`` be quantized to 8 bits.
+    may_quantize: bool = False
 
     def sources(self) -> tuple[Tensor, ...]:
-        return (self.a, self.b)
+        return (self.a, *self.b.tensors(), *([self.a_zero] if self.a_zero else []))
 
     def targets(self) -> tuple[Tensor, ...]:
         return (self.target,)
 
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.a.dtype, self.b.format
 
-@dataclass(frozen=True)
-class Out:
-    """A view that a tuned kernel writes."""
-
-    tensor: Tensor
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """What a tuned kernel does to each block of its results while the block is in the cache.
-
-    ``Tile`` stands for the result. The last axis is the kernel's columns, the rest its rows.
-    """
-
-    value: Tensor
-    #: Where the value goes, if it does not replace the result.
-    target: Tensor | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Call(Step):
-    """Calls ``omep_<kernel>(rt, &(omep_<kernel>_args){fields})``, of ``kernels/<kernel>.h``.
-
-    A field is a size, a float, a tuple of sizes (an array), a mapping (a struct), a view (its
-    address), an ``Out``, an ``Epilogue``, or ``None`` (zero).
-    """
-
-    kernel: str
-    fields: Mapping[str, Any]
-    #: Set if the one ``Out`` is a dense matrix of this many columns, and the kernel has a field
-    #: ``epilogue``. The loop that reads the matrix may then move into the kernel.
-    columns: Size | None = None
-    #: Whether the matrix may become columns of a wider one, whose row is the field ``out_pixel``
-    #: or ``c_row``. Such a kernel also has the field ``companion``.
-    takes_row_stride: bool = False
-    #: Whether the ``Out`` may be left null, for an epilogue with a target of its own.
-    hands_over: bool = False
-
-    def _values(self) -> Iterator[Any]:
-        pending = list(self.fields.values())
-        while pending:
-            value = pending.pop()
-            if isinstance(value, Mapping | tuple):
-                pending += value.values() if isinstance(value, Mapping) else value
-            elif isinstance(value, Epilogue):
-                pending += [value.value, value.target and Out(value.target)]
-            else:
-                yield value
-
-    def sources(self) -> tuple[Tensor, ...]:
-        return tuple(value for value in self._values() if isinstance(value, Tensor))
-
-    def targets(self) -> tuple[Tensor, ...]:
-        return tuple(value.tensor for value in self._values() if isinstance(value, Out))
-
-    def own_sizes(self) -> tuple[Size, ...]:
-        return tuple(value for value in self._values() if isinstance(value, Sym))
+    @property
+    def multiplications(self) -> Size:
+        return self.target.count * self.a.shape[-1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, replace
-from typing import Any
 
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.graph import symbolic as sym
@@ -73,12 +72,3 @@ class Windows:
             for s in (self.y, self.x)
         )
         return Windows(self.images, y, x)
-
-    def field(self) -> dict[str, Any]:
-        """An ``omep_windows``."""
-        shape, strides = self.images.shape, self.images.strides
-        axes = {
-            name: {"size": shape[axis], "step": strides[axis], **vars(slide)}
-            for axis, name, slide in ((1, "y", self.y), (2, "x", self.x))
-        }
-        return {"data": self.images, "images": shape[0], "image_step": strides[0], **axes}

@@ -6,23 +6,23 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.passes.attention import fuse_attention
-from omep.compilers.embedded.passes.copies import write_products_in_place
+from omep.compilers.embedded.passes.copies import write_matmuls_in_place
 from omep.compilers.embedded.passes.epilogues import fuse_epilogues
 from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
 from omep.compilers.embedded.passes.preparation import split_off_preparation
-from omep.compilers.embedded.passes.selection import call_gemm
+from omep.compilers.embedded.passes.selection import select_kernels
 from omep.compilers.embedded.target import Target
 
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     remove_dead_steps,
-    write_products_in_place,
+    write_matmuls_in_place,
     fuse_attention,
     remove_dead_steps,
+    select_kernels,
     expand_softmax,
     join_idioms,
-    call_gemm,
     shape_loops,
     fuse_epilogues,
     call_transposes,

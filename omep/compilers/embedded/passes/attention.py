@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from omep.compilers.embedded.ir.arithmetic import compute
-from omep.compilers.embedded.ir.calls import batch_field, batch_map, epilogue
+from omep.compilers.embedded.ir.calls import Batch, Epilogue, Out
 from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Expr, Load, Tile, loads, rewrite
-from omep.compilers.embedded.ir.steps import Call, Loop, MatMul, Out, Program, Softmax, Step
+from omep.compilers.embedded.ir.steps import Loop, MatMul, Program, Softmax, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.kernels.attention.calls import LARGEST_HEAD, AttentionCall
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
-#: OMEP_LARGEST_HEAD in kernels/attention/attention.h.
-_LARGEST_HEAD = 256
 _SCORE = Tile(DType.FLOAT32)
 
 StepKind = TypeVar("StepKind", bound=Step)
@@ -31,7 +30,7 @@ StepKind = TypeVar("StepKind", bound=Step)
 class _Link:
     """How a step reads the dense stack of matrices that the step before it wrote."""
 
-    batch: dict[str, Any]
+    batch: Batch
     #: 1, or 0 where the rows or the columns turn out to be broadcast.
     row_step: Size
     column_step: Size
@@ -40,9 +39,14 @@ class _Link:
 def fuse_attention(program: Program, target: Target) -> None:
     fusion = _Fusion(program)
     for step in program.steps:
-        if isinstance(step, MatMul):
+        if isinstance(step, MatMul) and _is_of_float_views(step):
             fusion.try_at(step)
     program.replace(fusion.replacements)
+
+
+def _is_of_float_views(step: MatMul) -> bool:
+    is_float = step.a.dtype == step.b.format == DType.FLOAT32 and step.a.rank == step.target.rank
+    return is_float and step.a.has_unit_stride(-1) and step.b.values.is_view
 
 
 class _Fusion:
@@ -64,24 +68,28 @@ class _Fusion:
         softmax = self.producer(
             guarded or second.a.buffer, guard if guard and guarded else second, Softmax
         )
-        if softmax is None or softmax.value.expr.has_reduce or second.b.buffer is second.a.buffer:
+        if (
+            softmax is None
+            or softmax.value.expr.has_reduce
+            or second.b.values.buffer is second.a.buffer
+        ):
             return
         weights = _link(second.a, softmax.target)
         for load in loads(softmax.value.expr):
             first = self.producer(load.buffer, softmax, MatMul)
-            if not (first and weights and load.shift is None):
+            if not (first and _is_of_float_views(first) and weights and load.shift is None):
                 continue
             scores = _link(Tensor(softmax.value.shape, load), first.target)
             is_only_read = sum(x.buffer is load.buffer for x in loads(softmax.value.expr)) == 1
-            heads = first.a.shape[-1], second.b.shape[-1]
-            fits = all(isinstance(size, int) and 0 < size <= _LARGEST_HEAD for size in heads)
+            heads = first.a.shape[-1], second.b.values.shape[-1]
+            fits = all(isinstance(size, int) and 0 < size <= LARGEST_HEAD for size in heads)
             if scores and is_only_read and fits and second.a.shape[-2] == softmax.value.shape[-2]:
                 adjust = rewrite(softmax.value.expr, {load: _SCORE}.get)  # type: ignore[arg-type]
                 steps: list[Step] = []
                 fields = self.operands(first, second, scores, steps)
                 fields |= self.adjustments(Tensor(softmax.value.shape, adjust), steps)
                 fields |= {"softmax_batch": weights.batch, "nan_is_zero": bool(guarded)}
-                self.replacements[second] = [*steps, Call("attention", fields)]
+                self.replacements[second] = [*steps, AttentionCall(**fields)]
                 self.replacements |= {step: [] for step in (first, softmax, guard) if step}
                 return
 
@@ -111,8 +119,8 @@ class _Fusion:
         self, first: MatMul, second: MatMul, scores: _Link, steps: list[Step]
     ) -> dict[str, Any]:
         q, out = first.a, second.target
-        k = self.rows_contiguous(self.before_repeating(first.b.swapped(-1, -2)), steps)
-        v = self.rows_contiguous(self.before_repeating(second.b), steps)
+        k = self.rows_contiguous(self.before_repeating(first.b.values.swapped(-1, -2)), steps)
+        v = self.rows_contiguous(self.before_repeating(second.b.values), steps)
         return {
             "batches": sym.product(out.shape[:-2]),
             "queries": out.shape[-2],
@@ -124,10 +132,10 @@ class _Fusion:
             "k": k,
             "v": v,
             "out": Out(out),
-            "q_batch": batch_field(q),
-            "k_batch": batch_field(k),
-            "v_batch": batch_field(v),
-            "out_batch": batch_field(out),
+            "q_batch": Batch.of(q),
+            "k_batch": Batch.of(k),
+            "v_batch": Batch.of(v),
+            "out_batch": Batch.of(out),
             "q_row": q.strides[-2] * scores.row_step,
             "k_row": k.strides[-2] * scores.column_step,
             "v_row": v.strides[-2],
@@ -153,8 +161,8 @@ class _Fusion:
         across_queries = Tensor(turned.shape, rewrite(turned.expr, along_queries))
         return {
             "scale": scale,
-            "adjust_across_keys": epilogue(across_keys),
-            "adjust_across_queries": epilogue(across_queries),
+            "adjust_across_keys": Epilogue.of(across_keys),
+            "adjust_across_queries": Epilogue.of(across_queries),
         }
 
 
@@ -180,7 +188,7 @@ def _link(reading: Tensor, written: Tensor) -> _Link | None:
     strides = [sym.exact_quotient(stride, matrix.count) for stride in reading.strides[:-2]]
     whole = [stride for stride in strides if stride is not None]
     return (
-        _Link(batch_map(reading.shape[:-2], whole), *steps) if len(whole) == len(strides) else None
+        _Link(Batch.over(reading.shape[:-2], whole), *steps) if len(whole) == len(strides) else None
     )
 
 

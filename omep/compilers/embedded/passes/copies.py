@@ -1,12 +1,14 @@
-"""Lets a product write its result where a copy would have put it, as when heads are merged."""
+"""Lets a matmul write its result where a copy would have put it, as when heads are merged."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from omep.compilers.embedded.ir.steps import Loop, MatMul, Program, Step
 from omep.compilers.embedded.target import Target
 
 
-def write_products_in_place(program: Program, target: Target) -> None:
+def write_matmuls_in_place(program: Program, target: Target) -> None:
     readers = program.readers()
     replacements: dict[Step, list[Step]] = {}
     for step in program.steps:
@@ -23,5 +25,5 @@ def write_products_in_place(program: Program, target: Target) -> None:
             continue
         place = place.regrouped(step.target.shape)
         if place.has_unit_stride(-1):
-            replacements[step], replacements[copy] = [], [MatMul(place, step.a, step.b)]
+            replacements[step], replacements[copy] = [], [replace(step, target=place)]
     program.replace(replacements)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from omep.compilers.embedded.ir.arithmetic import compute, cost
-from omep.compilers.embedded.ir.calls import batch_field
 from omep.compilers.embedded.ir.expr import Expr, Reduce, loads, rewrite, walk
-from omep.compilers.embedded.ir.steps import Call, Loop, Out, Program, Softmax, Step
+from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 
@@ -85,16 +85,5 @@ def call_transposes(program: Program, target: Target) -> None:
         order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
         source, copy = step.value.arranged(order), step.target.arranged(order)
         if sym.hint(source.shape[-2]) >= 8 and sym.hint(source.shape[-1]) >= 4:
-            fields = {
-                "batches": sym.product(source.shape[:-2]),
-                "rows": source.shape[-2],
-                "columns": source.shape[-1],
-                "from": source,
-                "from_batch": batch_field(source),
-                "from_row": source.strides[-2],
-                "to": Out(copy),
-                "to_batch": batch_field(copy),
-                "to_row": copy.strides[-1],
-            }
-            replacements[step] = [Call("transpose", fields)]
+            replacements[step] = [Transpose.of(source, copy)]
     program.replace(replacements)

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omep.compilers.embedded.ir.arithmetic import cost
+from omep.compilers.embedded.ir.calls import Call, Epilogue, Out, Struct
 from omep.compilers.embedded.ir.expr import Buffer, Reduce, loads, walk
-from omep.compilers.embedded.ir.steps import Call, Check, Epilogue, Loop, Out, Read, Step
+from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import DIM, RANK
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.compilers.embedded.render.loops import Address, render_loop
@@ -97,9 +98,8 @@ class Driver:
             case Loop():
                 self.loop(step)
             case Call():
-                arguments_type = f"omep_{step.kernel}_args"
-                fields = self.field(step.fields)
-                self.lines.append(f"TRY(omep_{step.kernel}(rt, &({arguments_type}){fields}));")
+                struct = f"({step.arguments_type}){self.field(step)}"
+                self.lines.append(f"TRY(omep_{step.kernel}(rt, &{struct}));")
             case _:
                 raise AssertionError(f"no pass lowered {type(step).__name__}")
 
@@ -145,8 +145,8 @@ class Driver:
 
     def field(self, value: Any) -> str:
         match value:
-            case Mapping():
-                pairs = (f".{k} = {self.field(v)}" for k, v in value.items() if v is not None)
+            case Struct():
+                pairs = (f".{name} = {self.field(v)}" for name, v in value.members().items())
                 return f"{{{', '.join(pairs)}}}"
             case Tensor() | Out():
                 # A kernel may take the elements for words of another type.

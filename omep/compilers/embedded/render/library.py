@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from omep.compilers.embedded.ir.steps import Call, Program
+from omep.compilers.embedded.ir.calls import Call
+from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.render.driver import Driver
 from omep.compilers.embedded.render.loops import PARAMETERS
 
@@ -15,7 +15,8 @@ class Source:
     text: str
     #: The tuned kernels that it calls.
     kernels: frozenset[str]
-    headers: tuple[str, ...]
+    #: Of ``kernels/``: the library is built from these, and from all that they include.
+    files: tuple[str, ...]
     #: The region's constants that it is prepared with.
     weights: tuple[int, ...]
 
@@ -37,15 +38,19 @@ def render_library(program: Program, lanes: int) -> Source:
     run = Driver(loop_names, lanes, given, {}, program.outputs).function("run", program.steps)
 
     steps = (*program.preparation, *program.steps)
-    kernels = frozenset(step.kernel for step in steps if isinstance(step, Call))
-    root = Path(__file__).parents[1] / "kernels"
-    found = (next(root.rglob(f"{name}.h")) for name in ("region", *sorted(kernels)))
-    headers = tuple(str(path.relative_to(root)) for path in found)
+    calls = {step.kernel: step for step in steps if isinstance(step, Call)}
+    headers = ["runtime/region.h", *sorted({call.header for call in calls.values()})]
+    files = (*headers, *sorted(call.source for call in calls.values()))
     sections = [
         "\n".join(f'#include "{header}"' for header in headers),
+        "\n".join(
+            f"int omep_{name}(omep_runtime *, const {call.arguments_type} *);"
+            for name, call in calls.items()
+            if call.source != call.header
+        ),
         *(f"LOOP void {name}({PARAMETERS}) {{\n{body}\n}}" for body, name in loop_names.items()),
         prepare,
         run,
         f"EXPORT_REGION({len(kept)})\n",
     ]
-    return Source("\n\n".join(sections), kernels, headers, tuple(weights.values()))
+    return Source("\n\n".join(sections), frozenset(calls), files, tuple(weights.values()))

@@ -71,7 +71,7 @@ static void halve_rows(float *to, const float *from, int64_t from_row, int64_t r
   for (int64_t row = 0; row < rows; row++, to += ceil_div(size, 2), from += from_row) {
     to[(size - 1) / 2] = 0;
     FOR_VECTORS(i, 0, size, {
-      store_u16((uint16_t *)to + i, n, CONVERT(bf16_of(load_f32(from + i, n)) >> 16, vu16));
+      store_u16((uint16_t *)to + i, n, CONVERT(round_to_bf16(load_f32(from + i, n)) >> 16, vu16));
     })
   }
 }

@@ -71,7 +71,7 @@ INLINE void value_tile(const omep_score_block *s, int64_t first, int64_t column,
 
 void omep_score(const omep_score_block *s) {
   for (int64_t key = 0, rows; key < s->keys; key += rows) {
-    rows = strip_rows(s->keys - key);
+    rows = next_tile_rows(s->keys - key);
     ROLLED for (int64_t v = 0; v < s->vectors; v += TILE_VECTORS) {
       WITH_TILE(rows, min_size(s->vectors - v, TILE_VECTORS), score_tile, s, key, v * LANES)
     }
@@ -80,7 +80,7 @@ void omep_score(const omep_score_block *s) {
 
 void omep_weigh_values(const omep_score_block *s, const vf32 *before, const vf32 *after) {
   for (int64_t first = 0, rows; first < s->value_size; first += rows) {
-    rows = strip_rows(s->value_size - first);
+    rows = next_tile_rows(s->value_size - first);
     ROLLED for (int64_t v = 0; v < s->vectors; v += TILE_VECTORS) {
       const int64_t vectors = min_size(s->vectors - v, TILE_VECTORS);
       WITH_TILE(rows, vectors, value_tile, s, first, v * LANES, before, after)

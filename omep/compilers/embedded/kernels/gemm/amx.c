@@ -2,7 +2,20 @@
 
 #if OMEP_AMX
 
-#include "simd/amx_instructions.h"
+/* Each of the unit's eight registers is used as SIDE rows of SIDE words. */
+#define SIDE 16
+
+typedef struct {
+  uint8_t palette, reserved[15];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} amx_layout;
+
+/* A build may name another header with the same macros, as the tests do. */
+#ifndef OMEP_AMX_INSTRUCTIONS
+#define OMEP_AMX_INSTRUCTIONS "simd/amx_instructions.h"
+#endif
+#include OMEP_AMX_INSTRUCTIONS
 
 _Static_assert(LANES == SIDE, "a tile is one vector wide");
 
@@ -17,14 +30,14 @@ typedef struct {
 } amx_plan;
 
 /* Of B's packed words: where a column starts. */
-INLINE const float *column_at(const omep_strip *s, int64_t column) {
-  return s->b + column / PANEL * s->b_panel + column % PANEL;
+INLINE const float *column_at(const omep_operands *s, int64_t column) {
+  return s->b + column / PANEL * s->b_panel + column % PANEL * WORD;
 }
 
 /* Up to two by two tiles of C, in registers 0 to 3. The bools are constants in each copy. */
-INLINE void multiply_square(const omep_strip *s, int64_t column, bool is_tall, bool is_wide,
+INLINE void multiply_square(const omep_operands *s, int64_t column, bool is_tall, bool is_wide,
                             bool is_bf16) {
-  const int64_t a_row = s->a_row, c_row = s->c_row, depth = s->depth & -SIDE;
+  const int64_t a_row = s->lda / WORD, c_row = s->ldc / WORD, depth = s->k & -SIDE;
   const float *upper = s->a, *lower = upper + SIDE * a_row;
   const float *left = column_at(s, column), *right = column_at(s, column + SIDE);
   CLEAR_TILE(0); CLEAR_TILE(1); CLEAR_TILE(2); CLEAR_TILE(3);
@@ -41,7 +54,7 @@ INLINE void multiply_square(const omep_strip *s, int64_t column, bool is_tall, b
     MULTIPLY_TILES(is_bf16, 2, 5, 6);
     if (is_wide) MULTIPLY_TILES(is_bf16, 3, 5, 7);
   }
-  float *c = s->c + column;
+  float *c = s->c + column * WORD;
   STORE_TILE(0, c, c_row);
   if (is_wide) STORE_TILE(1, c + SIDE, c_row);
   if (is_tall) STORE_TILE(2, c + SIDE * c_row, c_row);
@@ -49,16 +62,17 @@ INLINE void multiply_square(const omep_strip *s, int64_t column, bool is_tall, b
 }
 
 /* With vectors: the rectangle of C from this corner on, over the steps from `k` on. */
-static void multiply_rest(const amx_plan *plan, omep_strip s, int64_t row, int64_t rows,
+static void multiply_rest(const amx_plan *plan, omep_operands s, int64_t row, int64_t rows,
                           int64_t column, int64_t columns, int64_t k) {
-  if (row == rows || column == columns || k == s.depth) return;
-  s.a += row * s.a_row + k, s.b = column_at(&s, column) + k * PANEL, s.c += row * s.c_row + column;
-  s.depth -= k, s.accumulate = k > 0, s.ahead = (const char *)s.b;
+  if (row == rows || column == columns || k == s.k) return;
+  s.a += row * s.lda + k * WORD, s.b = column_at(&s, column) + k * PANEL;
+  s.c += row * s.ldc + column * WORD;
+  s.k -= k, s.accumulate = k > 0, s.prefetch = s.b;
   const omep_gemm_block part = {.rows = rows - row, .columns = columns - column, .c = s.c};
-  omep_gemm_strips(plan->blocks.multiply, s, &part, 0, 0);
+  omep_gemm_rows(plan->blocks.format, s, &part, 0, 0);
 }
 
-static void multiply_chunk(const amx_plan *plan, const omep_strip *s, int64_t rows, int64_t columns) {
+static void multiply_chunk(const amx_plan *plan, const omep_operands *s, int64_t rows, int64_t columns) {
   const int64_t tile_rows = rows & -SIDE, tile_columns = columns & -SIDE;
   for (int64_t column = 0; tile_rows && column < tile_columns; column += 2 * SIDE) {
     const bool is_tall = tile_rows > SIDE, is_wide = column + SIDE < tile_columns;
@@ -66,7 +80,7 @@ static void multiply_chunk(const amx_plan *plan, const omep_strip *s, int64_t ro
     else if (is_tall && is_wide) multiply_square(s, column, true, true, false);
     else multiply_square(s, column, is_tall, is_wide, plan->is_bf16);
   }
-  multiply_rest(plan, *s, 0, tile_rows, 0, tile_columns, s->depth & -SIDE);
+  multiply_rest(plan, *s, 0, tile_rows, 0, tile_columns, s->k & -SIDE);
   multiply_rest(plan, *s, 0, tile_rows, tile_columns, columns, 0);
   multiply_rest(plan, *s, tile_rows, rows, 0, columns, 0);
 }
@@ -85,14 +99,14 @@ static void multiply_block(const void *context, int64_t unit) {
     for (int64_t column = 0; column < block.columns; column += CHUNK_COLUMNS) {
       const int64_t rows = min_size(CHUNK_ROWS, block.rows - row);
       const int64_t columns = min_size(CHUNK_COLUMNS, block.columns - column);
-      const omep_strip chunk = {
-          .a = block.a + row * g->a_row, .a_row = g->a_row, .depth = g->depth,
-          .b = block.b + column * g->depth, .b_panel = g->depth * PANEL,
-          .c = block.c ? block.c + row * g->c_row + column : results,
-          .c_row = block.c ? g->c_row : CHUNK_COLUMNS,
+      const omep_operands chunk = {
+          .a = block.a + row * g->lda, .lda = g->lda, .k = g->k,
+          .b = block.b + column * g->k * WORD, .b_panel = g->k * PANEL * WORD,
+          .c = block.c ? block.c + row * g->ldc + column * WORD : results,
+          .ldc = block.c ? g->ldc : CHUNK_COLUMNS * WORD,
       };
       multiply_chunk(plan, &chunk, rows, columns);
-      omep_finish(&g->epilogue, chunk.c, chunk.c_row, block.row + row, rows, block.column + column,
+      omep_finish(&g->epilogue, chunk.c, chunk.ldc / WORD, block.row + row, rows, block.column + column,
                   columns);
     }
   }
@@ -112,15 +126,15 @@ static bool may_use_amx(void) {
 
 #endif
 
-int omep_amx_gemm(omep_runtime *rt, const omep_gemm_args *g, omep_strip_function *multiply,
+int omep_amx_gemm(omep_runtime *rt, const omep_gemm_args *g, omep_microkernel *microkernel,
                   bool is_bf16) {
 #if OMEP_AMX
-  if (g->batches > 0 && min_size(min_size(g->rows, g->columns), g->depth) >= SIDE && may_use_amx()) {
-    amx_plan plan = {{g, BLOCK_ROWS, GEMM_BLOCK_FLOATS / g->depth, .multiply = multiply}, is_bf16};
+  if (g->batches > 0 && min_size(min_size(g->m, g->n), g->k) >= SIDE && may_use_amx()) {
+    amx_plan plan = {{g, WORD_FORMAT(microkernel), BLOCK_ROWS, GEMM_BLOCK_BYTES / WORD / g->k}, is_bf16};
     const omep_work work = omep_gemm_divide(rt, &plan.blocks, CHUNK_ROWS, CHUNK_COLUMNS);
     omep_parallel(rt, multiply_block, &plan, work.units, work.cycles / 4 + 1);
     return OMEP_OK;
   }
 #endif
-  return omep_gemm_packed(rt, g, multiply, false);
+  return omep_gemm_packed(rt, g, WORD_FORMAT(microkernel));
 }

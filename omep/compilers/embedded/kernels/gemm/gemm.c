@@ -11,37 +11,38 @@ omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit) {
   const int64_t column = unit % plan->column_blocks * plan->block_columns;
   const int64_t row = unit / plan->column_blocks % plan->row_blocks * plan->block_rows;
   const int64_t batch = unit / plan->column_blocks / plan->row_blocks;
+  const int64_t b_column = plan->format.b_step ? g->k * plan->format.b_step : g->b_stride_n;
   return (omep_gemm_block){
-      .row = batch * g->rows + row,
+      .row = batch * g->m + row,
       .column = column,
-      .rows = min_size(plan->block_rows, g->rows - row),
-      .columns = min_size(plan->block_columns, g->columns - column),
-      .a = g->a + batch_offset(&g->a_batch, batch) + row * g->a_row,
-      .b = g->b + batch_offset(&g->b_batch, batch) +
-           column * (g->b_is_packed ? g->depth : g->b_column),
-      .c = g->c ? g->c + batch_offset(&g->c_batch, batch) + row * g->c_row + column : 0,
+      .rows = min_size(plan->block_rows, g->m - row),
+      .columns = min_size(plan->block_columns, g->n - column),
+      .a = g->a + batch_offset(&g->a_batch, batch) + row * g->lda,
+      .b = g->b + batch_offset(&g->b_batch, batch) + column * b_column,
+      .c = g->c ? g->c + batch_offset(&g->c_batch, batch) + row * g->ldc + column * WORD : 0,
   };
 }
 
 omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t row_unit,
                            int64_t column_unit) {
   const omep_gemm_args *g = plan->gemm;
+  ASSERT(g->batches > 0 && g->m > 0 && g->n > 0 && g->k >= 0);
   /* Few rows still have to wait for all of B. */
-  const double cycles = (double)g->batches * max_size(g->rows, TILE_ROWS) *
-                        round_up(g->columns, LANES) * (g->depth + 8) / (2 * LANES);
+  const int64_t words = g->k * max_size(plan->format.a_step / WORD, 1);
+  const double cycles = (double)g->batches * max_size(g->m, TILE_ROWS) * round_up(g->n, LANES) *
+                        (words + 8) / (2 * LANES);
   const int64_t threads = omep_useful_threads(rt, cycles);
   const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, g->batches) : 1;
 
-  plan->block_rows = plan->block_rows >= g->rows ? g->rows
-                                                 : even_part(g->rows, plan->block_rows, row_unit);
-  plan->row_blocks = ceil_div(g->rows, plan->block_rows);
-  const int64_t share = max_size(g->columns / ceil_div(wanted, plan->row_blocks), 2 * column_unit);
-  plan->block_columns = even_part(g->columns, min_size(plan->block_columns, share), column_unit);
-  plan->column_blocks = ceil_div(g->columns, plan->block_columns);
-  if (plan->row_blocks * plan->column_blocks < wanted && g->rows > FEW_ROWS && !plan->packed_a) {
-    const int64_t rows = max_size(g->rows / ceil_div(wanted, plan->column_blocks), FEW_ROWS);
-    plan->block_rows = even_part(g->rows, min_size(rows, plan->block_rows), row_unit);
-    plan->row_blocks = ceil_div(g->rows, plan->block_rows);
+  plan->block_rows = plan->block_rows >= g->m ? g->m : even_part(g->m, plan->block_rows, row_unit);
+  plan->row_blocks = ceil_div(g->m, plan->block_rows);
+  const int64_t share = max_size(g->n / ceil_div(wanted, plan->row_blocks), 2 * column_unit);
+  plan->block_columns = even_part(g->n, min_size(plan->block_columns, share), column_unit);
+  plan->column_blocks = ceil_div(g->n, plan->block_columns);
+  if (plan->row_blocks * plan->column_blocks < wanted && g->m > FEW_ROWS && !plan->packed_a) {
+    const int64_t rows = max_size(g->m / ceil_div(wanted, plan->column_blocks), FEW_ROWS);
+    plan->block_rows = even_part(g->m, min_size(rows, plan->block_rows), row_unit);
+    plan->row_blocks = ceil_div(g->m, plan->block_rows);
   }
   const int64_t units = g->batches * plan->row_blocks * plan->column_blocks;
   return (omep_work){units, (int64_t)(cycles / units) + 1};
@@ -49,74 +50,86 @@ omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t
 
 void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_unit,
                          void (*method)(const void *plan, int64_t unit)) {
-  if (plan.gemm->batches == 0 || plan.gemm->rows == 0 || plan.gemm->columns == 0) return;
+  if (plan.gemm->batches == 0 || plan.gemm->m == 0 || plan.gemm->n == 0) return;
   const omep_work work = omep_gemm_divide(rt, &plan, TILE_ROWS, column_unit);
   omep_parallel(rt, method, &plan, work.units, work.cycles);
 }
 
-void omep_gemm_strips(omep_strip_function *multiply, omep_strip strip, const omep_gemm_block *block,
-                      int64_t ahead_bytes, const omep_loop *epilogue) {
-  const int64_t prefetches = max_size(strip.depth / STEPS_PER_PREFETCH, 1);
-  const int64_t strips = ceil_div(block->rows, TILE_ROWS);
-  strip.ahead_step = min_size(ceil_div(ahead_bytes, strips * prefetches), 64);
+void omep_gemm_rows(omep_gemm_format format, omep_operands operands, const omep_gemm_block *block,
+                    int64_t prefetch_bytes, const omep_loop *epilogue) {
+  const int64_t prefetches = max_size(operands.k * format.a_step / WORD / STEPS_PER_PREFETCH, 1);
+  const int64_t tiles = ceil_div(block->rows, TILE_ROWS);
+  operands.prefetch_step = min_size(ceil_div(prefetch_bytes, tiles * prefetches), 64);
   for (int64_t row = 0, rows; row < block->rows; row += rows) {
-    rows = strip_rows(block->rows - row);
+    rows = next_tile_rows(block->rows - row);
     /* A block of A that is small beside the block of B is still in the cache. */
-    strip.a_below = block->rows > BLOCK_ROWS / 2 ? rows * strip.a_row : 0;
-    strip.row = block->row + row;
-    multiply(&strip, rows, block->columns);
+    operands.a_next = block->rows > BLOCK_ROWS / 2 ? rows * operands.lda : 0;
+    operands.row = block->row + row;
+    format.microkernel(&operands, rows, block->columns);
     if (epilogue) {
-      omep_finish(epilogue, strip.c, strip.c_row, block->row + row, rows, block->column,
+      omep_finish(epilogue, operands.c, operands.ldc / WORD, block->row + row, rows, block->column,
                   block->columns);
     }
-    strip.a += rows * strip.a_row;
-    if (block->c) strip.c += rows * strip.c_row;
-    strip.ahead += prefetches * strip.ahead_step;
+    operands.a += rows * operands.lda;
+    if (block->c) operands.c += rows * operands.ldc;
+    operands.prefetch += prefetches * operands.prefetch_step;
   }
+}
+
+/* The next unit is to the right, or starts the next rows. After the last rows, the memory that
+ * follows most likely holds the next layer's weights. */
+INLINE const void *weights_after(const omep_gemm_plan *plan, const omep_gemm_block *block) {
+  const omep_gemm_args *g = plan->gemm;
+  const bool wraps =
+      block->column + block->columns == g->n && block->row + block->rows < g->batches * g->m;
+  return wraps ? g->b : block->b + round_up(block->columns, PANEL) * g->k * plan->format.b_step;
 }
 
 static void multiply_packed(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  const float *next_unit = omep_gemm_weights_after(g, &block);
+  const int64_t panel_step = PANEL * plan->format.b_step;
   float results[TILE_ROWS * WIDEST_BLOCK] ALIGNED;
+  ASSERT(block.column % PANEL == 0);
+  ASSERT(block.c || (block.columns <= WIDEST_BLOCK && plan->block_k >= g->k));
   int64_t k = 0;
   do {
-    const int64_t depth = min_size(plan->block_depth, g->depth - k);
-    const bool is_last = k + depth == g->depth;
-    const omep_strip strip = {
-        .a = block.a + k, .a_row = g->a_row,
-        .b = block.b + k * PANEL, .b_panel = g->depth * PANEL,
+    const int64_t steps = min_size(plan->block_k, g->k - k);
+    const bool is_last = k + steps == g->k;
+    const omep_operands operands = {
+        .a = block.a + k * plan->format.a_step,
+        .lda = g->lda,
+        .b = block.b + k * panel_step,
+        .b_panel = g->k * panel_step,
         .c = block.c ? block.c : results,
-        .c_row = block.c ? g->c_row : round_up(block.columns, LANES),
-        .depth = depth, .accumulate = k > 0,
-        .ahead = (const char *)(is_last ? next_unit : block.b + (k + depth) * PANEL),
-        .ahead_panel = g->depth * PANEL * sizeof(float),
-        .product = g, .column = block.column,
+        .ldc = block.c ? g->ldc : round_up(block.columns, LANES) * WORD,
+        .k = steps,
+        .accumulate = k > 0,
+        .prefetch = is_last ? weights_after(plan, &block) : block.b + (k + steps) * panel_step,
+        .prefetch_panel = g->k * panel_step,
+        .call = g,
+        .column = block.column,
     };
-    omep_gemm_strips(plan->multiply, strip, &block, plan->block_depth * PANEL * sizeof(float),
-                     is_last ? &g->epilogue : 0);
-    k += depth;
-  } while (k < g->depth);
+    omep_gemm_rows(plan->format, operands, &block, plan->block_k * panel_step,
+                   is_last ? &g->epilogue : 0);
+    k += steps;
+  } while (k < g->k);
 }
 
-int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_strip_function *multiply,
-                     bool in_one_pass) {
-  omep_gemm_plan plan = {g, .block_rows = BLOCK_ROWS, .multiply = multiply};
-  if (g->rows == 1) {
-    plan.block_depth = g->depth, plan.block_columns = g->c ? g->columns : WIDEST_BLOCK;
+int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_gemm_format format) {
+  ASSERT(format.a_step > 0 && format.b_step > 0 && g->ldc % WORD == 0);
+  ASSERT(g->c || g->epilogue.run);
+  omep_gemm_plan plan = {g, format, .block_rows = BLOCK_ROWS};
+  if (g->m == 1) {
+    plan.block_k = g->k, plan.block_columns = g->c ? g->n : WIDEST_BLOCK;
     omep_gemm_in_blocks(rt, plan, STREAMS * PANEL, multiply_packed);
     return OMEP_OK;
   }
-  plan.block_depth = even_part(g->depth, in_one_pass || !g->c ? INT32_MAX : GEMM_BLOCK_DEPTH, 16);
-  plan.block_columns = GEMM_BLOCK_FLOATS / plan.block_depth / (g->rows <= FEW_ROWS ? 2 : 1);
+  const int64_t most = format.needs_whole_k || !g->c ? INT32_MAX : GEMM_BLOCK_DEPTH * WORD;
+  plan.block_k = even_part(g->k, most / format.a_step, ceil_div(64, format.a_step));
+  plan.block_columns = GEMM_BLOCK_BYTES / format.b_step / plan.block_k / (g->m <= FEW_ROWS ? 2 : 1);
   plan.block_columns = min_size(plan.block_columns, WIDEST_BLOCK);
   omep_gemm_in_blocks(rt, plan, PANEL, multiply_packed);
   return OMEP_OK;
-}
-
-int omep_gemm(omep_runtime *rt, const omep_gemm_args *g) {
-  if (g->batches == 0 || g->rows == 0 || g->columns == 0) return OMEP_OK;
-  return g->b_is_packed ? omep_gemm_packed(rt, g, omep_strip_packed, false) : omep_gemm_unpacked(rt, g);
 }

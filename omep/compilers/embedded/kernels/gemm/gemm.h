@@ -1,44 +1,59 @@
-/* C = A B for each of a batch of matrices. */
+/* The driver of every GEMM: C = A B for each of a batch of matrices. It cuts C into blocks for the
+ * caches and the threads, and knows of the elements only how many bytes they take.
+ *
+ * Strides are in bytes, and K counts the steps of the microkernel. */
 #ifndef OMEP_GEMM_H
 #define OMEP_GEMM_H
 
-#include "gemm/strip.h"
+#include "gemm/microkernel.h"
 
 typedef struct {
-  int64_t batches, rows, columns, depth;
+  int64_t batches, m, n, k;
   /* The rows of A and of C are contiguous. */
-  const float *a;
+  const void *a;
   omep_batch a_batch;
-  int64_t a_row;
-  /* Either as omep_pack leaves it, or with a stride of 1 along its rows or its columns. */
-  const float *b;
+  int64_t lda;
+  /* A packed B is [panel][k][PANEL]. Only unpacked_gemm.c reads the strides. */
+  const void *b;
   omep_batch b_batch;
-  bool b_is_packed;
-  int64_t b_row, b_column;
-  float *c;
+  int64_t b_stride_k, b_stride_n;
+  /* With a packed B, C may be null if the epilogue stores the results. */
+  void *c;
   omep_batch c_batch;
-  int64_t c_row;
+  int64_t ldc;
   /* Its rows count through the whole batch. */
   omep_loop epilogue;
 } omep_gemm_args;
 
-int omep_gemm(omep_runtime *rt, const omep_gemm_args *args);
+/* A microkernel, and what the driver must know of its operands. */
+typedef struct {
+  omep_microkernel *microkernel;
+  /* The bytes of one step: in a row of A, and in a column of B. */
+  int64_t a_step, b_step;
+  /* Whether each call must take the whole of K. */
+  bool needs_whole_k;
+} omep_gemm_format;
 
-/* How a product is cut into units of work. */
+#define WORD_FORMAT(microkernel) ((omep_gemm_format){microkernel, WORD, WORD})
+
+/* For a packed B. */
+int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *args, omep_gemm_format format);
+
+/* How a GEMM is cut into units of work. */
 typedef struct {
   const omep_gemm_args *gemm;
-  int64_t block_rows, block_columns, block_depth;
+  omep_gemm_format format;
+  int64_t block_rows, block_columns, block_k;
   int64_t row_blocks, column_blocks;
   /* A packed once for all units, where a method needs that. */
-  const float *packed_a;
-  omep_strip_function *multiply;
+  const void *packed_a;
 } omep_gemm_plan;
 
 /* One unit: a block of C, with the matrices moved to its corner. */
 typedef struct {
   int64_t row, column, rows, columns;
-  const float *a, *b;
-  float *c;
+  const void *a, *b;
+  void *c;
 } omep_gemm_block;
 
 /* How many units there are, and roughly the cycles of each. */
@@ -46,39 +61,23 @@ typedef struct {
   int64_t units, cycles;
 } omep_work;
 
-/* Settles on blocks of at most the plan's sizes, or on smaller ones to occupy all threads. The
- * product is not empty. */
+/* Settles on blocks of at most the plan's sizes, or on smaller ones to occupy all threads. C is
+ * not empty. */
 omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t row_unit,
                            int64_t column_unit);
-/* Divides the product, and runs the method on each block. */
+/* Divides C, and runs the method on each block. */
 void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_unit,
                          void (*method)(const void *plan, int64_t unit));
 omep_gemm_block omep_gemm_block_at(const omep_gemm_plan *plan, int64_t unit);
 
-/* Of a packed B. The next unit is to the right, or starts the next rows. After the last rows, the
- * memory that follows most likely holds the next product's weights. */
-INLINE const float *omep_gemm_weights_after(const omep_gemm_args *g, const omep_gemm_block *block) {
-  const bool wraps = block->column + block->columns == g->columns &&
-                     block->row + block->rows < g->batches * g->rows;
-  return wraps ? g->b : block->b + round_up(block->columns, PANEL) * g->depth;
-}
+/* Multiplies all rows of a block by one block of packed B. Meanwhile it fetches `prefetch_bytes`
+ * for each panel from `operands.prefetch`, and it runs the epilogue if that is not null. */
+void omep_gemm_rows(omep_gemm_format format, omep_operands operands, const omep_gemm_block *block,
+                    int64_t prefetch_bytes, const omep_loop *epilogue);
 
-/* For a packed B, whose words and A's are whatever `multiply` takes them for. C may be null, if
- * the epilogue stores the results. With `in_one_pass`, each strip has the whole depth. */
-int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *args, omep_strip_function *multiply,
-                     bool in_one_pass);
-
-/* The methods for a B that arrives at run time. */
-int omep_gemm_unpacked(omep_runtime *rt, const omep_gemm_args *args);
-
-/* Multiplies every strip of A by one block of packed B. While it does so it fetches `ahead_bytes`
- * for each panel from `strip.ahead`, and it runs the epilogue if that is not null. */
-void omep_gemm_strips(omep_strip_function *multiply, omep_strip strip, const omep_gemm_block *block,
-                      int64_t ahead_bytes, const omep_loop *epilogue);
-
-/* A block of B takes this many floats, well within the L2 cache. */
-#define GEMM_BLOCK_FLOATS (OMEP_BLOCK_BYTES / 4)
-/* A strip of A this deep stays in the L1 cache while the panels stream past. */
+/* A block of B takes this many bytes, well within the L2 cache. */
+#define GEMM_BLOCK_BYTES OMEP_BLOCK_BYTES
+/* A tile's rows of A, this many words long, stay in the L1 cache while the panels stream past. */
 #define GEMM_BLOCK_DEPTH OMEP_BLOCK_DEPTH
 
 #endif

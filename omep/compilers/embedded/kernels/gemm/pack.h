@@ -1,8 +1,8 @@
-/* Lays the right-hand side of a product out in panels: [panel][depth][PANEL], padded with zeros. */
+/* Lays the right side of a GEMM out in panels: [panel][depth][PANEL], padded with zeros. */
 #ifndef OMEP_PACK_H
 #define OMEP_PACK_H
 
-#include "gemm/strip.h"
+#include "gemm/microkernel.h"
 
 /* One of `row` and `column`, the strides of the matrix, is 1. */
 void omep_pack_block(float *to, const float *from, int64_t row, int64_t column, int64_t depth,

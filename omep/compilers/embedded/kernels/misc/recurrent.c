@@ -1,6 +1,6 @@
 #include "misc/recurrent.h"
 
-#include "gemm/gemm.h"
+#include "gemm/f32_gemm.h"
 
 /* Rough cycles for all the gates of one vector. */
 #define GATE_CYCLES 60
@@ -81,9 +81,9 @@ static void update_gru(const void *context, int64_t row) {
 
 static void multiply(omep_runtime *rt, const omep_recurrent_args *r, const float *state,
                      int64_t state_row, const float *weights, float *gates, int64_t count) {
-  omep_gemm(rt, &(omep_gemm_args){.batches = 1, .rows = r->batch, .columns = count * r->hidden,
-                                  .depth = r->hidden, .a = state, .a_row = state_row, .b = weights,
-                                  .b_is_packed = true, .c = gates, .c_row = 4 * r->hidden});
+  omep_f32_gemm(rt, &(omep_gemm_args){.batches = 1, .m = r->batch, .n = count * r->hidden,
+                                      .k = r->hidden, .a = state, .lda = state_row * WORD,
+                                      .b = weights, .c = gates, .ldc = 4 * r->hidden * WORD});
 }
 
 static void start(const omep_recurrent_args *r, float *state, const float *first) {

@@ -16,6 +16,13 @@ INLINE int64_t even_part(int64_t total, int64_t most, int64_t unit) {
   return ceil_div(units, ceil_div(units, max_size(most / unit, 1))) * unit;
 }
 
+/* A precondition. The tests build kernels that check them. */
+#ifdef OMEP_ASSERTS
+#define ASSERT(condition) ((condition) ? (void)0 : __builtin_trap())
+#else
+#define ASSERT(condition) (void)0
+#endif
+
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef union {

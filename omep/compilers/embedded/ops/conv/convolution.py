@@ -17,7 +17,7 @@ from omep.compilers.embedded.ops.conv.im2col import (
     gain_for_each_output,
     patches_and_filters,
 )
-from omep.compilers.embedded.ops.quantization.narrow import Quantised, quantised_product
+from omep.compilers.embedded.ops.quantization.quantized import Quantized, quantized_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
@@ -63,12 +63,12 @@ def conv_slides(b: Builder, op: Operation) -> list[Slide]:
 def lower_conv(b: Builder, op: Operation) -> Tensor:
     slides, groups = conv_slides(b, op), op.attribute("group", 1)
     rank, (count, channels, *_) = len(slides), _weights_shape(op)
-    inputs, weights = Quantised.behind(op[0]), Quantised.behind(op[1])
+    inputs, weights = Quantized.behind(op[0]), Quantized.behind(op[1])
     if inputs and weights:
         outputs = op[0].shape[0] * count * sym.product(slide.outputs for slide in slides)
         b.gain += sym.hint(outputs) * gain_for_each_output(b.target, inputs, weights)
     if inputs and weights and can_multiply_patches(inputs, weights, groups):
-        result = quantised_product(b, *patches_and_filters(b, inputs, weights, slides))
+        result = quantized_matmul(b, *patches_and_filters(b, inputs, weights, slides))
         if (bias := _bias(op, count)) is not None:
             result = result.map("add", b.in_memory(bias).broadcast_to(result.shape).expr)
         return sliding.from_images(result, rank)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.crossing import CrossedWeights, is_worth_crossing
-from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
+from omep.compilers.embedded.kernels.conv.calls import (
+    MOST_CHUNK,
+    MOST_OFFSETS,
+    MOST_TAPS,
+    DirectConv,
+    Layout,
+    PackFilters,
+    Spectra,
+    WindowsStruct,
+    Winograd,
+)
 from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.conv.winograd import Shapes, choose_tile
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
-#: As in ``kernels/conv/conv.h``.
-_MOST_TAPS, _MOST_CHUNK, _MOST_OFFSETS = 256, 1024, 3072
 #: Weights of a run that are this many would leave the cache between their packing and their use.
 _MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a strip's inputs stay in the L1 cache.
@@ -51,7 +58,7 @@ def convolve(b: Builder, windows: Windows, filters: Filters) -> Tensor:
         windows, filters = _for_few_channels(b, windows, filters)
     else:
         windows = replace(windows, images=sliding.channels_last(b, windows, groups * columns))
-    return _as_crossed_product(b, windows, filters) or _along_filters(b, windows, filters)
+    return _along_filters(b, windows, filters)
 
 
 def shapes_of(b: Builder, windows: Windows, filters: Filters) -> Shapes:
@@ -76,40 +83,13 @@ def _along_channels(b: Builder, windows: Windows, filters: Filters, kind: Combin
     return sliding.channelwise(b, windows, kind, groups * columns, weights, bias)
 
 
-def _as_crossed_product(b: Builder, windows: Windows, filters: Filters) -> Tensor | None:
-    """A 1×1 convolution is the product of its pixels with its weights."""
-    (groups, columns, channels), pixels = filters.counts, windows.images
-    if (groups, windows.taps) != (1, 1) or not b.is_constant(filters.weights):
-        return None
-    for axis, slide in ((1, windows.y), (2, windows.x)):
-        if slide.pad != 0 or slide.outputs != sym.ceildiv(pixels.shape[axis], slide.stride):
-            return None
-        pixels = pixels.sliced(axis, 0, slide.outputs, slide.stride)
-    weights = filters.weights.arranged([1, 2])
-    if pixels.shape[3] != channels or not is_worth_crossing(
-        windows.pixels, weights.swapped(0, 1), b.target
-    ):
-        return None
-    crossed = CrossedWeights.of(b.dense(weights).swapped(0, 1), b.target)
-    rows = b.contiguous_along(b.reshape(pixels, (windows.pixels, channels)), 1)
-    product = empty(rows.dtype, (windows.pixels, columns))
-    b.emit(crossed.preparation)
-    b.emit(crossed.product(rows, product))
-    shapes = replace(shapes_of(b, windows, filters), windows=windows.for_gains())
-    sliding.charge(b, sym.hint(shapes.direct_cycles()) * 0.9)
-    result = product.regrouped((*windows.positions, columns))
-    if filters.bias is None:
-        return result
-    return result.map("add", b.in_memory(filters.bias).broadcast_to(result.shape).expr)
-
-
 def _for_few_channels(b: Builder, windows: Windows, filters: Filters) -> tuple[Windows, Filters]:
     """Pads the images, so that a window can be read without a look at each tap."""
     images, (_, columns, channels) = windows.images, filters.counts
     if windows.taps == 1 and images.has_unit_stride(3):
         return windows, filters
     is_planar = channels > 1 and images.innermost_axis() != 3
-    is_planar &= windows.taps * channels <= _MOST_OFFSETS
+    is_planar &= windows.taps * channels <= MOST_OFFSETS
     if not is_planar and windows.x.dilation > 1:
         return replace(windows, images=sliding.channels_last(b, windows, columns)), filters
     widths = [
@@ -119,7 +99,7 @@ def _for_few_channels(b: Builder, windows: Windows, filters: Filters) -> tuple[W
         (0, 0),
     ]
     order = [0, 3, 1, 2] if is_planar else [0, 1, 2, 3]
-    images = sliding.padded(b, images, widths, order=order)
+    images = b.padded(images, widths, order=order)
     y, x = (replace(s, pad=sym.minimum(s.pad, 0)) for s in (windows.y, windows.x))
     if is_planar:
         return Windows(images, y, x), filters
@@ -133,79 +113,78 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _layout(b: Builder, groups: int, taps: int, channels: int, columns: int) -> dict[str, int]:
-    """An ``omep_layout``."""
+def _layout(b: Builder, groups: int, taps: int, channels: int, columns: int) -> Layout:
     chunks = -(-channels * taps // _CHUNK_DEPTH)
     chunk = min(_round_up(-(-channels // chunks), 16), channels)
     vectors, usual = -(-columns // b.target.lanes), b.target.tile_vectors
     if vectors > 3:
         # A last panel of a single vector would be slow.
         vectors = next((v for v in (usual, 5 - usual) if vectors % v != 1), usual)
-    sizes = {"groups": groups, "taps": taps, "channels": channels, "columns": columns}
-    return sizes | {"chunk": chunk, "vectors": vectors}
+    return Layout(groups, taps, channels, columns, chunk, vectors)
 
 
-def _block_groups(b: Builder, layout: dict[str, int]) -> int:
+def _block_groups(b: Builder, layout: Layout) -> int:
     """As many groups as fill a few cache lines, and whole vectors."""
-    unit = b.target.lanes // math.gcd(layout["columns"], b.target.lanes)
-    groups = min(_round_up(-(-64 // layout["columns"]), unit), layout["groups"])
-    fits = layout["chunk"] == layout["channels"] and groups * layout["chunk"] <= _MOST_CHUNK
+    unit = b.target.lanes // math.gcd(layout.columns, b.target.lanes)
+    groups = min(_round_up(-(-64 // layout.columns), unit), layout.groups)
+    fits = layout.chunk == layout.channels and groups * layout.chunk <= MOST_CHUNK
     return groups if fits else 1
 
 
 def _along_filters(b: Builder, windows: Windows, filters: Filters) -> Tensor:
-    if windows.taps > _MOST_TAPS and windows.images.has_unit_stride(3):
-        raise UnsupportedError(f"the kernel has more than {_MOST_TAPS} taps")
+    if windows.taps > MOST_TAPS and windows.images.has_unit_stride(3):
+        raise UnsupportedError(f"the kernel has more than {MOST_TAPS} taps")
     (groups, columns, channels), images = filters.counts, windows.images
     layout = _layout(b, groups, windows.taps, channels, columns)
     padded, block_groups = _round_up(columns, b.target.lanes), _block_groups(b, layout)
     bias = filters.bias and b.reshape(filters.bias, (groups, columns))
     result = empty(images.dtype, (*windows.positions, groups * columns))
-    direct: dict[str, Any] = {
-        "in": windows.field(),
-        "channel_step": 1 if images.has_unit_stride(3) else images.strides[3],
-        "layout": layout,
-        "block_groups": block_groups,
-        "bias": bias and sliding.padded(b, bias, [(0, 0), (0, padded - columns)]),
-        "out": Out(result),
-        "out_pixel": groups * columns,
-    }
+    channel_step = 1 if images.has_unit_stride(3) else images.strides[3]
     shapes, weights = shapes_of(b, windows, filters), b.dense(filters.weights)
-    fits = groups == 1 and direct["channel_step"] == 1 and images.shape[3] == channels
+    fits = groups == 1 and channel_step == 1 and images.shape[3] == channels
     chosen = choose_tile(shapes, b.target) if fits else None
     is_late = not shapes.has_constant_weights and sym.hint(weights.count) >= _MANY_WEIGHTS
-    if is_late and not chosen and block_groups == 1:
-        direct["weights"] = weights
-    else:
-        direct["filters"] = empty(images.dtype, (groups, windows.taps, channels, padded))
-        b.emit(Call("filters", {"layout": layout, "from": weights, "to": Out(direct["filters"])}))
+    packed = None
+    if not (is_late and not chosen and block_groups == 1):
+        packed = empty(images.dtype, (groups, windows.taps, channels, padded))
+        b.emit(PackFilters(layout, weights, Out(packed)))
+    direct = DirectConv(
+        in_=WindowsStruct.of(windows),
+        channel_step=channel_step,
+        layout=layout,
+        filters=packed,
+        weights=None if packed else weights,
+        block_groups=block_groups,
+        bias=bias and b.padded(bias, [(0, 0), (0, padded - columns)]),
+        out=Out(result),
+        out_pixel=groups * columns,
+        # An epilogue takes whole vectors from the start of a row.
+        can_finish=block_groups == groups or block_groups * columns % b.target.lanes == 0,
+    )
 
     shapes = replace(shapes, windows=windows.for_gains())
-    kernel, fields, cycles = "conv", direct, groups * shapes.direct_cycles()
+    cycles = groups * shapes.direct_cycles()
     if not shapes.has_constant_weights:
         sliding.charge(b, sym.hint(weights.count) * 0.5)
     if padded != columns:
         sliding.charge(b, sym.hint(shapes.windows.pixels) * groups * 6)
+    b.emit(_winograd(b, windows, direct, *chosen) if chosen else direct)
     if chosen:
-        kernel, fields = "winograd", _winograd_fields(b, windows, direct, *chosen)
         cycles = sym.minimum(cycles, shapes.winograd_cycles(chosen[0]))
-    # An epilogue takes whole vectors from the start of a row.
-    can_finish = block_groups == groups or block_groups * columns % b.target.lanes == 0
-    b.emit(Call(kernel, fields, groups * columns if can_finish else None, takes_row_stride=True))
     sliding.charge(b, sym.hint(cycles))
     return result
 
 
-def _winograd_fields(
-    b: Builder, windows: Windows, direct: dict[str, Any], points: tuple[int, int], pays: Size
-) -> dict[str, Any]:
-    layout, packed = direct["layout"], direct["filters"]
+def _winograd(
+    b: Builder, windows: Windows, direct: DirectConv, points: tuple[int, int], pays: Size
+) -> Winograd:
+    layout, packed = direct.layout, direct.filters
+    assert packed is not None
     spectra = empty(packed.dtype, (*points, *packed.shape[2:]))
-    spectral = _layout(b, math.prod(points), 1, layout["channels"], layout["columns"])
-    tile = {"points_y": points[0], "points_x": points[1], "spectral": spectral}
-    taps = {"taps_y": windows.y.taps, "taps_x": windows.x.taps, "layout": layout}
-    b.emit(Call("spectra", {**tile, **taps, "from": packed, "to": Out(spectra)}))
-    return {"direct": direct, "is_worthwhile": pays, "spectra": spectra, **tile}
+    spectral = _layout(b, math.prod(points), 1, layout.channels, layout.columns)
+    taps = windows.y.taps, windows.x.taps
+    b.emit(Spectra(*points, *taps, layout, packed, spectral, Out(spectra)))
+    return Winograd(direct, pays, *points, spectral, spectra)
 
 
 def windows_over(b: Builder, x: Tensor, channels: int, slides: list[Slide]) -> Windows:

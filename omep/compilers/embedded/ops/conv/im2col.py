@@ -9,13 +9,13 @@ from omep.compilers.embedded.ir.arithmetic import cast
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.windows import Slide
 from omep.compilers.embedded.ops.conv import sliding
-from omep.compilers.embedded.ops.quantization.narrow import Quantised
+from omep.compilers.embedded.ops.quantization.quantized import Quantized
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
 
-def gain_for_each_output(target: Target, x: Quantised, weights: Quantised) -> float:
+def gain_for_each_output(target: Target, x: Quantized, weights: Quantized) -> float:
     """Microseconds. ORT goes from bytes to bytes in one kernel, and copies no patches."""
     depth = sym.hint(sym.product(weights.values.shape[1:]))
     if target.has_byte_dots or not (target.is_native and target.lanes == 8):
@@ -25,14 +25,14 @@ def gain_for_each_output(target: Target, x: Quantised, weights: Quantised) -> fl
     return depth * 3e-7 - (6e-4 if x.values.dtype == DType.UINT8 else 2e-4)
 
 
-def can_multiply_patches(x: Quantised, weights: Quantised, groups: int) -> bool:
+def can_multiply_patches(x: Quantized, weights: Quantized, groups: int) -> bool:
     axes = range(x.values.rank)
     return groups == 1 and x.is_uniform_along(*axes) and weights.is_uniform_along(*axes[1:])
 
 
 def patches_and_filters(
-    b: Builder, x: Quantised, weights: Quantised, slides: Sequence[Slide]
-) -> tuple[Quantised, Quantised]:
+    b: Builder, x: Quantized, weights: Quantized, slides: Sequence[Slide]
+) -> tuple[Quantized, Quantized]:
     """Of shapes (images, height, width, depth) and (depth, filters)."""
     both, channels = sliding.both_slides(slides), weights.values.shape[1]
     images = sliding.as_images(x.values)
@@ -42,7 +42,7 @@ def patches_and_filters(
         for s, size in zip(both, images.shape[1:3], strict=True)
     ]
     zero = Tensor(x.values.shape, cast(x.zero, x.values.dtype)).arranged([])
-    images = sliding.padded(b, images, [(0, 0), *widths, (0, 0)], zero)
+    images = b.padded(images, [(0, 0), *widths, (0, 0)], zero)
     down, across = both
     windows = images.restrided(
         (images.shape[0], down.outputs, across.outputs, down.taps, across.taps, channels),

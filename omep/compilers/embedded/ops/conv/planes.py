@@ -32,7 +32,7 @@ def combine(b: Builder, windows: Windows, op: str, weights: Tensor | None = None
     images, y, x = windows.images, windows.y, windows.x
     fill = constant(images.dtype, 0) if op == "add" else reduction_identity(op, images.dtype)
     widths = [(0, 0), y.padding(images.shape[1]), x.padding(images.shape[2]), (0, 0)]
-    images = sliding.padded(b, images, widths, Tensor((), fill), [0, 3, 1, 2])
+    images = b.padded(images, widths, Tensor((), fill), [0, 3, 1, 2])
     shape = (*windows.positions, images.shape[3], y.taps)
 
     def strides(old: Shape) -> Shape:

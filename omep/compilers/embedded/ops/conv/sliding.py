@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import compute, constant, from_size
+from omep.compilers.embedded.ir.arithmetic import compute, from_size
+from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.expr import Load
-from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
+from omep.compilers.embedded.kernels.conv.calls import Channelwise, WindowsStruct
 from omep.compilers.embedded.ops.registry import Operation
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -110,9 +111,18 @@ def channelwise(
     """Calls the kernel of that name."""
     windows = replace(windows, images=channels_last(b, windows, columns))
     result, channels = empty(DType.FLOAT32, (*windows.positions, columns)), windows.images.shape[3]
-    fields = {"in": windows.field(), "kind": int(kind), "channels": channels, "columns": columns}
-    fields |= {"weights": weights, "bias": bias, "out": Out(result), "out_pixel": columns}
-    b.emit(Call("channelwise", fields, columns, takes_row_stride=True))
+    b.emit(
+        Channelwise(
+            in_=WindowsStruct.of(windows),
+            kind=int(kind),
+            channels=channels,
+            columns=columns,
+            weights=weights,
+            bias=bias,
+            out=Out(result),
+            out_pixel=columns,
+        )
+    )
     vectors = sym.hint(sym.ceildiv(channels, b.target.lanes))
     if kind == Combination.DOT_PRODUCT:
         vectors *= sym.hint(columns)
@@ -121,29 +131,6 @@ def channelwise(
     pixels = sym.product(rows) * sym.ceildiv(width, 8) * 8
     per_tap = 0.7 if sym.hint(channels) >= b.target.lanes else 1.5
     charge(b, sym.hint(pixels) * vectors * (windows.taps * per_tap + 3))
-    return result
-
-
-def padded(
-    b: Builder,
-    x: Tensor,
-    widths: Sequence[tuple[Size, Size]],
-    value: Tensor | None = None,
-    order: Sequence[int] | None = None,
-) -> Tensor:
-    """Dense, with so many of a value (zero by default) before and after each axis."""
-    if all(pair == (0, 0) for pair in widths):
-        return b.dense(x, order)
-    value = value or Tensor((), constant(x.dtype, 0))
-    shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
-    result = inside = empty(x.dtype, shape, order)
-    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
-        for start, count in ((0, before), (before + size, after)):
-            if count != 0:
-                border = inside.sliced(axis, start, count)
-                b.store(border, value.broadcast_to(border.shape))
-        inside = inside.sliced(axis, before, size)
-    b.store(inside, x)
     return result
 
 

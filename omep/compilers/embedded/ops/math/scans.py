@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.kernels.misc.calls import Scan
 from omep.compilers.embedded.ops.math.elementwise import WIDE_NUMBERS
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
@@ -27,17 +28,18 @@ def lower_scan(b: Builder, op: Operation) -> Tensor:
         return sym.product(sym.select(holds(i), size, 1) for i, size in enumerate(x.shape))
 
     result = empty(x.dtype, x.shape)
-    fields = {
-        "to": Out(result),
-        "from": x,
-        "outer": span(lambda i: sym.less(i, axis)),
-        "length": span(lambda i: sym.equal(i, axis)),
-        "inner": span(lambda i: sym.less(axis, i)),
-        "element_bytes": x.dtype.numpy.itemsize,
-        "is_float": x.dtype.is_float,
-        "multiplies": op.type == "CumProd",
-        "is_reversed": bool(op.attribute("reverse", 0)),
-        "is_exclusive": bool(op.attribute("exclusive", 0)),
-    }
-    b.emit(Call("scan", fields))
+    b.emit(
+        Scan(
+            to=Out(result),
+            from_=x,
+            outer=span(lambda i: sym.less(i, axis)),
+            length=span(lambda i: sym.equal(i, axis)),
+            inner=span(lambda i: sym.less(axis, i)),
+            element_bytes=x.dtype.numpy.itemsize,
+            is_float=x.dtype.is_float,
+            multiplies=op.type == "CumProd",
+            is_reversed=bool(op.attribute("reverse", 0)),
+            is_exclusive=bool(op.attribute("exclusive", 0)),
+        )
+    )
     return result

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute, constant, from_size
-from omep.compilers.embedded.ir.calls import pack
-from omep.compilers.embedded.ir.steps import Call, Out
+from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, empty, position
+from omep.compilers.embedded.kernels.misc.calls import Recurrent
 from omep.compilers.embedded.ops.linalg.matmul import matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.compilers.embedded.selection.packing import packed_panels
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -36,9 +35,7 @@ def _of_direction(x: Tensor, direction: int, axis: int = 0) -> Tensor:
 
 
 def _packed(b: Builder, weights: Tensor) -> Tensor:
-    packed, packing = pack(b.dense(weights).swapped(0, 1), b.target.panel)
-    b.emit(packing)
-    return packed
+    return packed_panels(b, b.dense(weights).swapped(0, 1))
 
 
 def _directions(op: Operation) -> list[bool]:
@@ -80,26 +77,36 @@ def lower_recurrent(b: Builder, op: Operation) -> list[Tensor]:
     b.gain += sym.hint(out.count) * 4 * _GATE_GAIN
 
     for direction, is_reversed in enumerate(directions):
-        fields: dict[str, Any] = {"steps": steps, "batch": batch, "hidden": hidden}
-        fields |= {"is_reversed": is_reversed, "lengths": lengths, "out_step": out.strides[0]}
-        fields["out"] = Out(_of_direction(out, direction, 1))
-        for name, first, last in zip(("state", "cell"), firsts, lasts, strict=False):
-            fields[f"first_{name}"] = b.dense(_of_direction(first, direction))
-            fields[name] = Out(_of_direction(last, direction))
+        first_state, *first_cell = (b.dense(_of_direction(x, direction)) for x in firsts)
+        state, *cell = (Out(_of_direction(last, direction)) for last in lasts)
         bias, own = _of_direction(biases, direction), _of_direction(recurrence, direction)
         state_bias = bias.sliced(0, width, width)
-        fields["weights"] = _packed(b, own if is_lstm else own.sliced(0, 0, 2 * hidden))
-        if not is_lstm:
-            fields["candidate_weights"] = _packed(b, own.sliced(0, 2 * hidden, hidden))
+        peepholes = bias_before_reset = None
         if is_lstm and op.optional(7) is not None:
-            peepholes = _input(b, op, 7, (count, 3 * hidden))
-            fields["peepholes"] = b.dense(_of_direction(peepholes, direction))
+            peepholes = b.dense(_of_direction(_input(b, op, 7, (count, 3 * hidden)), direction))
         if not is_lstm and op.attribute("linear_before_reset", 0):
-            fields["bias_before_reset"] = b.dense(state_bias.sliced(0, 2 * hidden, hidden))
+            bias_before_reset = b.dense(state_bias.sliced(0, 2 * hidden, hidden))
             is_gate = position((width,), 0).map("less", 2 * hidden)
             state_bias = is_gate.map("where", state_bias.expr, 0)
         total_bias = b.in_memory(bias.sliced(0, 0, width).map("add", state_bias.expr))
         inputs = matmul(b, x, _of_direction(weights, direction).swapped(0, 1))
-        fields["inputs"] = b.dense(inputs.map("add", total_bias.broadcast_to(inputs.shape).expr))
-        b.emit(Call("recurrent", fields))
+        call = Recurrent(
+            steps=steps,
+            batch=batch,
+            hidden=hidden,
+            is_reversed=is_reversed,
+            inputs=b.dense(inputs.map("add", total_bias.broadcast_to(inputs.shape).expr)),
+            weights=_packed(b, own if is_lstm else own.sliced(0, 0, 2 * hidden)),
+            candidate_weights=None if is_lstm else _packed(b, own.sliced(0, 2 * hidden, hidden)),
+            lengths=lengths,
+            first_state=first_state,
+            first_cell=first_cell[0] if is_lstm else None,
+            state=state,
+            cell=cell[0] if is_lstm else None,
+            out=Out(_of_direction(out, direction, 1)),
+            out_step=out.strides[0],
+            peepholes=peepholes,
+            bias_before_reset=bias_before_reset,
+        )
+        b.emit(call)
     return [out, *lasts]

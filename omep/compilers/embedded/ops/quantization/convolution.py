@@ -10,8 +10,8 @@ from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.conv.convolution import conv_slides, lower_conv
 from omep.compilers.embedded.ops.conv.im2col import can_multiply_patches, patches_and_filters
-from omep.compilers.embedded.ops.quantization.linear import quantise, quantised, require_bytes
-from omep.compilers.embedded.ops.quantization.narrow import integer_product
+from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
+from omep.compilers.embedded.ops.quantization.quantized import integer_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -20,12 +20,12 @@ from omep.graph.model import DType
 @operator("ConvInteger", reads=Reads.MEMORY)
 def lower_conv_integer(b: Builder, op: Operation) -> Tensor:
     require_bytes(op, 0, 1)
-    x = quantised(b, op[0], None, op.optional(2), 1)
-    weights = quantised(b, op[1], None, op.optional(3), 0)
+    x = quantized(b, op[0], None, op.optional(2), 1)
+    weights = quantized(b, op[1], None, op.optional(3), 0)
     as_floats = replace(op, inputs=(x.real, weights.real))
     slides = conv_slides(b, as_floats)
     if can_multiply_patches(x, weights, op.attribute("group", 1)):
-        product = integer_product(b, *patches_and_filters(b, x, weights, slides))
+        product = integer_matmul(b, *patches_and_filters(b, x, weights, slides))
         return sliding.from_images(product, len(slides))
     if sym.highest(sym.product(op[1].shape[1:])) * 255**2 > 2**24:
         raise UnsupportedError("grouped sums of so many products would not be exact in float32")
@@ -38,11 +38,11 @@ def lower_qlinear_conv(b: Builder, op: Operation) -> Tensor:
     require_bytes(op, 0, 3)
     if op[1].count != 1:
         raise UnsupportedError("the input has several scales")
-    x, weights = quantised(b, op[0], op[1], op[2], 1), quantised(b, op[3], op[4], op[5], 0)
+    x, weights = quantized(b, op[0], op[1], op[2], 1), quantized(b, op[3], op[4], op[5], 0)
     bias = op.optional(8)
     if bias is not None:
         scale = b.elementwise(lambda a, c: compute("mul", a, c), b.reshape(op[1], ()), op[4])
-        bias = quantised(b, bias, scale, None, 0).real
+        bias = quantized(b, bias, scale, None, 0).real
     real = lower_conv(b, replace(op, inputs=(x.real, weights.real, bias)))
     b.gain += storing_cost(real)
-    return quantise(b, real, op[6], op[7])
+    return quantize(b, real, op[6], op[7])

@@ -1,4 +1,4 @@
-"""Quantisation to and from integers, and the products that take integers."""
+"""Quantization to and from integers, and the products that take integers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, neare
 from omep.compilers.embedded.ir.expr import Compute, Expr, loads
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
-from omep.compilers.embedded.ops.quantization.narrow import BYTES, Quantised, integer_product
+from omep.compilers.embedded.ops.quantization.quantized import BYTES, Quantized, integer_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -35,14 +35,14 @@ def spread(b: Builder, x: Tensor, parameter: Tensor, axis: int, block: int = 0) 
     return b.reshape(repeated, replaced(x.shape, axis, blocks * block)).expr
 
 
-def quantised(
+def quantized(
     b: Builder, x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int, block: int = 0
-) -> Quantised:
+) -> Quantized:
     if scale is not None and scale.dtype != DType.FLOAT32:
         raise UnsupportedError("the scale is not float32")
     offset = constant(DType.INT32, 0) if zero is None else spread(b, x, zero, axis, block)
     factor = constant(DType.FLOAT32, 1) if scale is None else spread(b, x, scale, axis, block)
-    return Quantised(x, cast(offset, DType.INT32), factor)
+    return Quantized(x, cast(offset, DType.INT32), factor)
 
 
 def rounded(x: Tensor, zero: Expr, dtype: DType) -> Tensor:
@@ -64,23 +64,23 @@ def _in_steps(b: Builder, x: Tensor, step: Expr) -> Tensor:
             parts = [part for part in (scale, bias) if part]
             is_product = any(load.dtype == DType.INT32 for load in loads(sums))
             is_by_column = len(step.axes.union(*(part.axes for part in parts))) <= 1
-            if is_product and is_by_column and not Quantised.behind(Tensor(x.shape, value)):
+            if is_product and is_by_column and not Quantized.behind(Tensor(x.shape, value)):
                 terms = [b.in_memory(x.part(compute("div", part, step))).expr for part in parts]
                 return Tensor(x.shape, compute("fma" if bias else "mul", real, *terms))
     return x.map("div", step)
 
 
-def quantise(b: Builder, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def quantize(b: Builder, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """With one scale for all."""
     if scale.count != 1 or zero.dtype not in BYTES:
         raise UnsupportedError("the result has several scales, or is not of bytes")
-    into = quantised(b, x, scale, zero, 0)
+    into = quantized(b, x, scale, zero, 0)
     return rounded(_in_steps(b, x, into.scale), into.zero, zero.dtype)
 
 
-def _as_declared(b: Builder, op: Operation) -> Quantised:
+def _as_declared(b: Builder, op: Operation) -> Quantized:
     axis, block = op.attribute("axis", 1), op.attribute("block_size", 0)
-    return quantised(b, op[0], op[1], op.optional(2), axis, block)
+    return quantized(b, op[0], op[1], op.optional(2), axis, block)
 
 
 @operator("QuantizeLinear")
@@ -120,7 +120,7 @@ def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     step = compute("where", compute("equal", span.expr, 0), 1, compute("div", span.expr, 255))
     scale = b.dense(Tensor((), step))
     zero = b.dense(rounded(below.map("div", scale.expr), constant(DType.INT32, 0), DType.UINT8))
-    return [quantise(b, x, scale, zero), scale, zero]
+    return [quantize(b, x, scale, zero), scale, zero]
 
 
 def require_bytes(op: Operation, *positions: int) -> None:
@@ -133,12 +133,12 @@ def lower_matmul_integer(b: Builder, op: Operation) -> Tensor:
     require_bytes(op, 0, 1)
 
     def multiply(x: Tensor, w: Tensor) -> Tensor:
-        left = quantised(b, x, None, op.optional(2), -2)
-        right = quantised(b, w, None, op.optional(3), -1)
+        left = quantized(b, x, None, op.optional(2), -2)
+        right = quantized(b, w, None, op.optional(3), -1)
         if w.rank > 2:
             return matmul(b, left.centred, right.centred)
         b.require_equal(x.shape[-1], w.shape[0], "the inner sizes")
-        return integer_product(b, left, right)
+        return integer_matmul(b, left, right)
 
     return with_vectors_as_matrices(multiply, op[0], op[1])
 
@@ -148,7 +148,7 @@ def lower_qlinear_matmul(b: Builder, op: Operation) -> Tensor:
     require_bytes(op, 0, 3)
 
     def multiply(x: Tensor, w: Tensor) -> Tensor:
-        left, right = quantised(b, x, op[1], op[2], -2), quantised(b, w, op[4], op[5], -1)
+        left, right = quantized(b, x, op[1], op[2], -2), quantized(b, w, op[4], op[5], -1)
         return matmul(b, left.real, right.real)
 
-    return quantise(b, with_vectors_as_matrices(multiply, op[0], op[3]), op[6], op[7])
+    return quantize(b, with_vectors_as_matrices(multiply, op[0], op[3]), op[6], op[7])

@@ -1,4 +1,4 @@
-"""ORT's own operators from bytes to bytes, as its quantiser writes them in the QOperator format."""
+"""ORT's own operators from bytes to bytes, as its quantizer writes them in the QOperator format."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.linalg.matmul import matmul
 from omep.compilers.embedded.ops.math.activations import leaky_relu
 from omep.compilers.embedded.ops.nn.pooling import global_pool
-from omep.compilers.embedded.ops.quantization.linear import quantise, quantised, require_bytes
+from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
 from omep.compilers.embedded.ops.registry import MICROSOFT, Operation, Reads, operator
 from omep.compilers.embedded.ops.tensor.slicing import concatenate
 
@@ -20,12 +20,12 @@ def _real(b: Builder, op: Operation, at: int) -> Tensor:
     require_bytes(op, at)
     if op[at + 1].count != 1:
         raise UnsupportedError("an input has several scales")
-    return quantised(b, op[at], op[at + 1], op.optional(at + 2), 0).real
+    return quantized(b, op[at], op[at + 1], op.optional(at + 2), 0).real
 
 
 def _bytes(b: Builder, op: Operation, x: Tensor, at: int, like: Tensor) -> Tensor:
     """With the scale at this position, and the zero point after it."""
-    return quantise(b, x, op[at], op.optional(at + 1) or Tensor((), constant(like.dtype, 0)))
+    return quantize(b, x, op[at], op.optional(at + 1) or Tensor((), constant(like.dtype, 0)))
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
@@ -64,10 +64,10 @@ def lower_qgemm(b: Builder, op: Operation) -> Tensor:
         raise UnsupportedError("an operand is no matrix")
     left = left.swapped(0, 1) if op.attribute("transA", 0) else left
     weights = weights.swapped(0, 1) if op.attribute("transB", 0) else weights
-    result = matmul(b, left, quantised(b, weights, op[4], op.optional(5), 1).real)
+    result = matmul(b, left, quantized(b, weights, op[4], op.optional(5), 1).real)
     if (bias := op.optional(6)) is not None:
         scale = b.elementwise(functools.partial(compute, "mul"), b.reshape(op[1], ()), op[4])
         bias = b.broadcast_one_way(bias, result.shape)
-        result = result.map("add", quantised(b, bias, scale, None, 1).real.expr)
+        result = result.map("add", quantized(b, bias, scale, None, 1).real.expr)
     result = result.map("mul", op.attribute("alpha", 1.0))
     return result if op.optional(7) is None else _bytes(b, op, result, 7, op[0])

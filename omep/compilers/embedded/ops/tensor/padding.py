@@ -7,7 +7,6 @@ import itertools
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import constant
 from omep.compilers.embedded.ir.tensor import Tensor, empty
-from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES
@@ -52,7 +51,7 @@ def lower_pad(b: Builder, op: Operation) -> Tensor:
         if given.count != 1:
             raise UnsupportedError("the value is not a scalar")
         value = given.arranged([])
-    result = sliding.padded(b, x, widths, value, order)
+    result = b.padded(x, widths, value, order)
     if value.elements() == [constant(x.dtype, 0)]:
         b.unpadded[result] = x, widths
     return result

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute, from_size
+from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.expr import Strided
-from omep.compilers.embedded.ir.steps import Call, Out
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
+from omep.compilers.embedded.kernels.misc.calls import SCATTER_MODES, Scatter
 from omep.compilers.embedded.ops.math.elementwise import WIDE_NUMBERS
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.ops.tensor.gathering import (
@@ -17,27 +18,25 @@ from omep.compilers.embedded.ops.tensor.gathering import (
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
-#: In the order of the modes in kernels/misc/scatter.h.
-_REDUCTIONS = ("none", "add", "mul", "max", "min")
-
 
 def _scatter(b: Builder, op: Operation, result: Tensor, offsets: Tensor, run_length: Size) -> None:
     reduction = op.attribute("reduction", "none")
-    if reduction not in _REDUCTIONS:
+    if reduction not in SCATTER_MODES:
         raise UnsupportedError("the reduction is not supported")
     if reduction != "none":
         op.require_types(*WIDE_NUMBERS)
-    fields = {
-        "to": Out(result),
-        "offsets": b.dense(offsets),
-        "updates": b.dense(op[2]),
-        "runs": offsets.count,
-        "run_length": run_length,
-        "mode": _REDUCTIONS.index(reduction),
-        "element_bytes": result.dtype.numpy.itemsize,
-        "is_float": result.dtype.is_float,
-    }
-    b.emit(Call("scatter", fields))
+    b.emit(
+        Scatter(
+            to=Out(result),
+            offsets=b.dense(offsets),
+            updates=b.dense(op[2]),
+            runs=offsets.count,
+            run_length=run_length,
+            mode=SCATTER_MODES[reduction],
+            element_bytes=result.dtype.numpy.itemsize,
+            is_float=result.dtype.is_float,
+        )
+    )
     result.buffer.known.clear()
 
 

@@ -1,4 +1,4 @@
-#include "gemm/row_lengths.h"
+#include "qgemm/row_lengths.h"
 
 #define SEGMENT_BYTES (4 * SEGMENT)
 #define ROWS_PER_UNIT 32
@@ -59,7 +59,7 @@ static void measure_rows(const void *context, int64_t unit) {
 }
 
 int omep_row_lengths(omep_runtime *rt, const omep_row_lengths_args *m) {
-  if (m->rows < FEWEST_BOUNDED_ROWS) return OMEP_OK;
+  if (!is_bounded(rt, m->rows)) return OMEP_OK;
   const int64_t cycles = ROWS_PER_UNIT * ceil_div(m->depth, SEGMENT) * 20;
   omep_parallel(rt, measure_rows, m, ceil_div(m->rows, ROWS_PER_UNIT), cycles);
   return OMEP_OK;

@@ -2,7 +2,7 @@
 #ifndef OMEP_COLUMN_LIMITS_H
 #define OMEP_COLUMN_LIMITS_H
 
-#include "gemm/bounded_gemm.h"
+#include "qgemm/bounded_gemm.h"
 
 typedef struct {
   const int32_t *b;

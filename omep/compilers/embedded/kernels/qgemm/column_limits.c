@@ -1,4 +1,4 @@
-#include "gemm/column_limits.h"
+#include "qgemm/column_limits.h"
 
 INLINE vi32 byte_of(vi32 words, int position) { return words << (24 - 8 * position) >> 24; }
 

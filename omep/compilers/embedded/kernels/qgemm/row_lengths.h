@@ -2,7 +2,7 @@
 #ifndef OMEP_ROW_LENGTHS_H
 #define OMEP_ROW_LENGTHS_H
 
-#include "gemm/bounded_gemm.h"
+#include "qgemm/bounded_gemm.h"
 
 typedef struct {
   /* Dense, with a depth counted in words. */

@@ -1,6 +1,6 @@
-#include "gemm/bounded_gemm.h"
+#include "qgemm/bounded_gemm.h"
 
-#include "gemm/byte_gemm.h"
+#include "qgemm/u8s8_gemm.h"
 #include "simd/dots.h"
 
 #define ADD(a, b) (vf32)((vi32)(a) + (vi32)(b))
@@ -8,7 +8,6 @@
 /* So many steps share a length of run. The total of their weights still fits int16. */
 #define STRETCH (4 * SEGMENT)
 
-typedef int16_t vhalves __attribute__((ext_vector_type(2 * LANES)));
 typedef bool length_flags __attribute__((ext_vector_type(16)));
 typedef vi32 tile_sums[TILE_ROWS][TILE_VECTORS];
 
@@ -16,7 +15,7 @@ typedef vi32 tile_sums[TILE_ROWS][TILE_VECTORS];
 typedef struct {
   const int32_t *a[TILE_ROWS], *b;
   int64_t k;
-  const char *ahead;
+  const char *prefetch;
 } cursor;
 
 /* The int and bool arguments of these functions are constants in each copy. */
@@ -30,7 +29,7 @@ INLINE void multiply_step(tile_sums sums, cursor *at, int step, int rows, int ve
     UNROLL for (int v = 0; !is_wide && v < vectors; v++) pairs[v] = pairs_of_bytes(word, row_of_b[v]);
     UNROLL for (int v = 0; v < vectors; v++) {
       vi32 sum = sums[row][v];
-      if (is_wide) sum = dot_bytes(sum, word, row_of_b[v]);
+      if (is_wide) sum = dot_bytes_saturating(sum, word, row_of_b[v]);
       else __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs[v]));
       PIN(sum);
       sums[row][v] = sum;
@@ -50,18 +49,18 @@ INLINE void add_to_c(tile_sums sums, int32_t *c, int64_t c_row, int rows, int ve
 }
 
 /* Adds the steps up to `end` to C, in runs of `run` steps. */
-INLINE void multiply_runs(const omep_strip *strip, cursor *at, int32_t *c, const int32_t *totals,
-                          vhalves minus_zero, int64_t run, int64_t end, int rows, int vectors,
+INLINE void multiply_runs(const omep_operands *in, cursor *at, int32_t *c, const int32_t *totals,
+                          vpairs minus_zero, int64_t run, int64_t end, int rows, int vectors,
                           bool is_wide) {
-  const int64_t c_row = strip->c_row, ahead_step = min_size(2 * strip->ahead_step, 64);
+  const int64_t c_row = in->ldc / WORD, prefetch_step = min_size(2 * in->prefetch_step, 64);
   ROLLED do {
     const int64_t first = at->k, run_end = min_size(first + run, end);
     const int32_t *before = totals + (uint64_t)first / GROUP * PANEL;
     const int32_t *after = totals + (uint64_t)(run_end + GROUP - 1) / GROUP * PANEL;
     tile_sums sums;
     UNROLL for (int v = 0; v < vectors; v++) {
-      const vhalves total = (vhalves)load_i32(after + v * LANES, LANES) -
-                            (vhalves)load_i32(before + v * LANES, LANES);
+      const vpairs total = (vpairs)load_i32(after + v * LANES, LANES) -
+                            (vpairs)load_i32(before + v * LANES, LANES);
       const vi32 start =
           is_wide ? pairs_of_shorts((vi32)total, (vi32)minus_zero) : (vi32)(total * minus_zero);
       UNROLL for (int row = 0; row < rows; row++) sums[row][v] = start;
@@ -72,8 +71,8 @@ INLINE void multiply_runs(const omep_strip *strip, cursor *at, int32_t *c, const
       KEEP_IN_REGISTER(at->b);
       UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++) {
         if (step % (2 * STEPS_PER_PREFETCH) == 0) {
-          __builtin_prefetch(at->ahead, 0, 2);
-          at->ahead += ahead_step;
+          __builtin_prefetch(at->prefetch, 0, 2);
+          at->prefetch += prefetch_step;
         }
         multiply_step(sums, at, step, rows, vectors, is_wide);
       }
@@ -97,44 +96,44 @@ INLINE int64_t longest_run(const omep_lengths *lengths, const omep_lengths *limi
   return past % (1 << SEGMENT_LENGTHS) ? GROUP : past ? SEGMENT / 2 : SEGMENT;
 }
 
-INLINE void multiply_tiles(const omep_strip *strip, int64_t panels, int rows, int vectors) {
-  const omep_bounded_gemm_args *args = strip->product;
-  const int64_t depth = strip->depth, segments = ceil_div(depth, SEGMENT);
-  const vhalves minus_zero = (int16_t)-*args->zero;
+INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
+  const omep_bounded_gemm_args *args = in->call;
+  const int64_t depth = in->k, segments = ceil_div(depth, SEGMENT);
+  const vpairs minus_zero = (int16_t)-*args->zero;
   cursor at;
   UNROLL for (int row = 0; row < rows; row++) {
-    at.a[row] = (const int32_t *)strip->a + row * strip->a_row;
+    at.a[row] = in->a + row * in->lda;
     KEEP_IN_REGISTER(at.a[row]);
   }
   ROLLED for (int64_t first = 0; first < depth; first += STRETCH) {
     const int64_t end = min_size(first + STRETCH, depth), count = ceil_div(end - first, SEGMENT);
     omep_lengths longest[STRETCH / SEGMENT];
     ROLLED for (int64_t i = 0; i < count; i++) {
-      const omep_lengths *lengths = args->lengths + strip->row * segments + first / SEGMENT + i;
+      const omep_lengths *lengths = args->lengths + in->row * segments + first / SEGMENT + i;
       longest[i] = *lengths;
       UNROLL for (int row = 1; row < rows; row++) {
         longest[i] = __builtin_elementwise_max(longest[i], lengths[row * segments]);
       }
     }
-    const omep_lengths *limits = args->limits + strip->column / PANEL * segments + first / SEGMENT;
-    const int32_t *totals = args->totals + strip->column * (ceil_div(depth, GROUP) + 1);
+    const omep_lengths *limits = args->limits + in->column / PANEL * segments + first / SEGMENT;
+    const int32_t *totals = args->totals + in->column * (ceil_div(depth, GROUP) + 1);
     int64_t next_run = longest_run(longest, limits, count);
     ROLLED for (int64_t panel = 0; panel < panels; panel++) {
       const int64_t run = next_run;
       /* Deciding a tile ahead keeps the wait for it out of the way. */
       if (panel + 1 < panels) next_run = longest_run(longest, limits += segments, count);
-      int32_t *c = (int32_t *)strip->c + panel * PANEL;
-      at.b = (const int32_t *)strip->b + panel * strip->b_panel + first * PANEL, at.k = first;
-      at.ahead = strip->ahead + panel * strip->ahead_panel;
-      at.ahead += first / STEPS_PER_PREFETCH * strip->ahead_step;
-      if (run) multiply_runs(strip, &at, c, totals, minus_zero, run, end, rows, vectors, false);
-      else multiply_runs(strip, &at, c, totals, minus_zero, STRETCH, end, rows, vectors, true);
+      int32_t *c = (int32_t *)in->c + panel * PANEL;
+      at.b = in->b + panel * in->b_panel + first * PANEL * WORD, at.k = first;
+      at.prefetch = in->prefetch + panel * in->prefetch_panel;
+      at.prefetch += first / STEPS_PER_PREFETCH * in->prefetch_step;
+      if (run) multiply_runs(in, &at, c, totals, minus_zero, run, end, rows, vectors, false);
+      else multiply_runs(in, &at, c, totals, minus_zero, STRETCH, end, rows, vectors, true);
       totals += (ceil_div(depth, GROUP) + 1) * PANEL;
     }
   }
 }
 
-#include "gemm/strip_cases.h"
+#include "gemm/tile_cases.h"
 
 static void centre_and_finish(const omep_arg *own, void *tile, int64_t tile_row, int64_t row,
                               int64_t row_end, int64_t first, int64_t end) {
@@ -144,15 +143,15 @@ static void centre_and_finish(const omep_arg *own, void *tile, int64_t tile_row,
       store_i32(c + i, n, load_i32(c + i, n) - *args->zero * load_i32(args->sums + first + i, n));
     })
   }
-  omep_finish(&args->epilogue, tile, tile_row, row, row_end - row, first, end - first);
+  omep_finish(&args->gemm.epilogue, tile, tile_row, row, row_end - row, first, end - first);
 }
 
 int omep_bounded_gemm(omep_runtime *rt, const omep_bounded_gemm_args *args) {
-  omep_bounded_gemm_args whole = *args;
-  if (args->product.rows < FEWEST_BOUNDED_ROWS) {
-    whole.product.epilogue = (omep_loop){centre_and_finish, &(omep_arg){(void *)args}};
-    return omep_byte_gemm(rt, &whole.product);
+  if (!is_bounded(rt, args->gemm.m)) {
+    omep_gemm_args plain = args->gemm;
+    plain.epilogue = (omep_loop){centre_and_finish, &(omep_arg){(void *)args}};
+    return omep_u8s8_gemm(rt, &plain);
   }
-  whole.product.epilogue = args->epilogue;
-  return omep_gemm_packed(rt, &whole.product, multiply_strip, true);
+  const omep_gemm_format format = {multiply_rows, WORD, WORD, .needs_whole_k = true};
+  return omep_gemm_packed(rt, &args->gemm, format);
 }

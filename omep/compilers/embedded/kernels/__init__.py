@@ -1,0 +1,1 @@
+"""The tuned kernels in C, and beside each family the dataclasses of its calls."""

@@ -1,0 +1,159 @@
+"""The calls of this folder's kernels. Their headers explain the fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from omep.compilers.embedded.ir.calls import (
+    NOT_IN_C,
+    Call,
+    Epilogue,
+    MatrixCall,
+    Out,
+    Struct,
+)
+from omep.compilers.embedded.ir.tensor import Tensor, view
+from omep.compilers.embedded.ir.windows import Windows
+from omep.compilers.embedded.kernels.headers import constants_of
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
+
+MOST_TAPS, MOST_CHUNK, MOST_OFFSETS = (
+    constants_of("conv/conv.h")[name] for name in ("MOST_TAPS", "MOST_CHUNK", "MOST_OFFSETS")
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Struct):
+    size: Size
+    step: Size
+    outputs: Size
+    taps: int
+    stride: int
+    dilation: int
+    pad: Size
+
+
+@dataclass(frozen=True, eq=False)
+class WindowsStruct(Struct):
+    data: Tensor
+    images: Size
+    image_step: Size
+    y: Axis
+    x: Axis
+
+    @classmethod
+    def of(cls, windows: Windows) -> WindowsStruct:
+        shape, strides = windows.images.shape, windows.images.strides
+        y, x = (Axis(shape[a], strides[a], **vars(s)) for a, s in ((1, windows.y), (2, windows.x)))
+        return cls(windows.images, shape[0], strides[0], y, x)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Struct):
+    groups: int
+    taps: int
+    channels: int
+    columns: int
+    chunk: int
+    vectors: int
+
+
+@dataclass(frozen=True, eq=False)
+class PackFilters(Call):
+    header = "conv/filters.h"
+
+    layout: Layout
+    from_: Tensor
+    to: Out
+
+
+@dataclass(frozen=True, eq=False)
+class Spectra(Call):
+    header = "conv/spectra.h"
+
+    points_y: int
+    points_x: int
+    taps_y: int
+    taps_x: int
+    layout: Layout
+    from_: Tensor
+    spectral: Layout
+    to: Out
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _PixelsCall(MatrixCall):
+    """Writes a matrix with a row for each pixel."""
+
+    in_: WindowsStruct
+    out: Out
+    out_pixel: Size
+    epilogue: Epilogue | None = None
+    companion: Tensor | None = None
+    can_finish: bool = field(default=True, metadata=NOT_IN_C)
+
+    def result(self) -> Tensor | None:
+        out = self.out.tensor
+        if not (self.can_finish and out.covers_buffer):
+            return None
+        return view(out.buffer, (sym.product(out.shape[:-1]), out.shape[-1]))
+
+    def finished(
+        self, matrix: Tensor | None, epilogue: Epilogue | None, companion: Tensor | None
+    ) -> Self | None:
+        if matrix is None:
+            return None
+        out_pixel = self.out_pixel if matrix.shape[0] == 1 else matrix.strides[0]
+        return replace(
+            self, out=Out(matrix), out_pixel=out_pixel, epilogue=epilogue, companion=companion
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DirectConv(_PixelsCall):
+    header = "conv/conv.h"
+
+    channel_step: Size
+    layout: Layout
+    filters: Tensor | None
+    weights: Tensor | None
+    block_groups: int
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Channelwise(_PixelsCall):
+    header = "conv/channelwise.h"
+
+    kind: int
+    channels: Size
+    columns: Size
+    weights: Tensor | None
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Winograd(MatrixCall):
+    header = "conv/winograd.h"
+
+    direct: DirectConv
+    is_worthwhile: Size
+    points_y: int
+    points_x: int
+    spectral: Layout
+    spectra: Tensor
+    epilogue: Epilogue | None = None
+    companion: Tensor | None = None
+
+    def result(self) -> Tensor | None:
+        return self.direct.result()
+
+    def finished(
+        self, matrix: Tensor | None, epilogue: Epilogue | None, companion: Tensor | None
+    ) -> Self | None:
+        direct = self.direct.finished(matrix, None, None)
+        if direct is None:
+            return None
+        return replace(self, direct=direct, epilogue=epilogue, companion=companion)

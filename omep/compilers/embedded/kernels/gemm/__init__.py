@@ -1,0 +1,1 @@
+"""GEMMs of floats, and the driver that all GEMMs share."""

@@ -1,0 +1,98 @@
+/* Makes `microkernel`, whose step is one word of A, from the macros of tile.h. Define ADD too if
+ * the sums are not floats. */
+#include "gemm/tile.h"
+
+#ifndef ADD
+#define ADD(a, b) ((a) + (b))
+#endif
+
+#define STEPS_PER_ROUND 4
+#define PREFETCH_DISTANCE 8
+
+/* `rows` and `vectors` are constants in each copy. */
+INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
+  const int64_t prefetch_step = in->prefetch_step;
+  const float *a[TILE_ROWS];
+  UNROLL for (int row = 0; row < rows; row++) {
+    a[row] = in->a + row * in->lda;
+    KEEP_IN_REGISTER(a[row]);
+  }
+
+  ROLLED for (int64_t panel = 0; panel < panels; panel++) {
+    const B_TYPE *b = in->b + panel * in->b_panel;
+    const void *prefetch = in->prefetch + panel * in->prefetch_panel;
+    /* Each of the first panels fetches one of the next rows of A. */
+    const float *next_a = in->a + in->a_next + min_size(panel, rows - 1) * in->lda;
+    KEEP_IN_REGISTER(next_a);
+    tile_sums sums;
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = 0.f;
+    }
+    int64_t k = 0, left = in->k;
+    /* Fetching C now spares the stores below a wait. */
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int column = 0; column < vectors * LANES; column += 16) {
+        __builtin_prefetch(in->c + row * in->ldc + (panel * PANEL + column) * WORD);
+      }
+    }
+    ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
+      __builtin_prefetch(next_a + k, 0, 2);
+      UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k++, b += PANEL) {
+        if (step % STEPS_PER_PREFETCH == 0) {
+          __builtin_prefetch(prefetch, 0, 2);
+          prefetch += prefetch_step;
+        }
+        /* Wide panels leave the L2 cache too fast for the hardware alone to keep up. */
+        UNROLL for (int v = 0; LANES == 16 && v < vectors; v++) {
+          __builtin_prefetch(b + PREFETCH_DISTANCE * PANEL + v * LANES);
+        }
+        multiply_step(sums, a, k, b, rows, vectors);
+      }
+    }
+    ROLLED for (; left > 0; left--, k++, b += PANEL) multiply_step(sums, a, k, b, rows, vectors);
+
+    void *c = in->c + panel * PANEL * WORD;
+    const int64_t ldc = in->ldc;
+    if (in->accumulate) {
+      UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+          sums[row][v] = ADD(sums[row][v], load_f32(c + row * ldc + v * LANES * WORD, LANES));
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) {
+        store_f32(c + row * ldc + v * LANES * WORD, LANES, sums[row][v]);
+      }
+    }
+  }
+}
+
+/* One row is bound by memory, which delivers most to several streams at once. */
+static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t columns) {
+  const int64_t steps = in->k, b_panel = in->b_panel;
+  const float *a = in->a;
+  ROLLED for (int64_t column = 0; column < columns; column += STREAMS * PANEL) {
+    vf32 sums[STREAMS * TILE_VECTORS] = {0};
+    const void *b = in->b + column / PANEL * b_panel;
+    ROLLED for (int64_t k = 0; k < steps; k++, b += PANEL * sizeof(B_TYPE)) {
+      const vf32 scale = a[k];
+      UNROLL for (int i = 0; i < STREAMS * TILE_VECTORS; i++) {
+        const B_TYPE *from = b + i / TILE_VECTORS * b_panel;
+        sums[i] = MULTIPLY_ADD(sums[i], scale, LOAD_B(from + i % TILE_VECTORS * LANES, LANES));
+      }
+    }
+    __builtin_memcpy(in->c + column * WORD, sums, sizeof sums);
+  }
+}
+
+#include "gemm/tile_cases.h"
+
+INLINE void microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
+  const int64_t streamed = columns / (STREAMS * PANEL) * STREAMS * PANEL;
+  if (rows > 1 || in->accumulate || !streamed) return multiply_rows(in, rows, columns);
+  multiply_streams(in, streamed);
+  omep_operands rest = *in;
+  rest.b += streamed / PANEL * rest.b_panel, rest.c += streamed * WORD;
+  multiply_rows(&rest, 1, columns - streamed);
+}

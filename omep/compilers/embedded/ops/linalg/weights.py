@@ -1,0 +1,27 @@
+"""Multiplies by one matrix of weights, in whatever format."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.steps import MatMul, Weights
+from omep.compilers.embedded.ir.tensor import Tensor, empty, view
+from omep.compilers.embedded.selection.table import emit_for_kernel
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+def matmul_with_matrix(
+    b: Builder,
+    a: Tensor,
+    weights: Weights,
+    columns: Size,
+    a_zero: Tensor | None = None,
+    may_quantize: bool = False,
+) -> Tensor:
+    """The batch is just more rows. The caller has checked the inner sizes."""
+    dtype = DType.INT32 if a.dtype.bits == 8 else a.dtype
+    result = empty(dtype, (*a.shape[:-1], columns))
+    matrix = view(result.buffer, (sym.product(a.shape[:-1]), columns))
+    emit_for_kernel(b, MatMul(matrix, a, weights, a_zero, may_quantize))
+    return result

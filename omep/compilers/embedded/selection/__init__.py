@@ -1,0 +1,1 @@
+"""The kernel table: which kernel runs a ``MatMul``, a ``Conv`` or an ``Attention``, and how."""

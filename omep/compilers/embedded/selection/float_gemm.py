@@ -1,0 +1,91 @@
+"""The kernels for matmuls of floats."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.arithmetic import bitcast, cast
+from omep.compilers.embedded.ir.steps import MatMul
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.kernels.gemm.calls import Gemm
+from omep.compilers.embedded.selection.kernel import Kernel
+from omep.compilers.embedded.selection.packing import (
+    as_rows,
+    has_constant_matrix,
+    packed_panels,
+    packed_words,
+    rows_of_words,
+    shared_matrix,
+    with_unit_stride,
+)
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+#: Microseconds saved on a multiply-add.
+_GAIN = 1e-6
+#: With no more columns than this, dot products beat a mostly empty register tile.
+_FEW_COLUMNS = 3
+_FLOAT32 = [DType.FLOAT32]
+
+
+def _gain(b: Builder, step: MatMul) -> float:
+    """A loss if the tiles stay half empty, or if one row only waits for a matrix of the run."""
+    *rows, columns = step.target.shape
+    is_narrow = _FEW_COLUMNS < sym.highest(columns) < 2 * b.target.panel
+    wins = not is_narrow and (sym.product(rows) != 1 or b.is_constant(step.b.values))
+    return sym.hint(step.multiplications) * (_GAIN if wins else -_GAIN)
+
+
+def _is_worth_packing(b: Builder, step: MatMul) -> bool:
+    return has_constant_matrix(b, step) and sym.highest(step.target.shape[-1]) > _FEW_COLUMNS
+
+
+def _packed(b: Builder, step: MatMul) -> None:
+    matrix = shared_matrix(step)
+    assert matrix is not None
+    a, weights = as_rows(b, step.a, step.target), packed_panels(b, matrix)
+    b.emit(Gemm.packed("gemm/f32_gemm.c", step.target, a, weights))
+
+
+def _unpacked(b: Builder, step: MatMul) -> None:
+    right = step.b.values
+    if has_constant_matrix(b, step) and (matrix := shared_matrix(step)):
+        right = b.contiguous_along(matrix, 0).broadcast_to(right.shape)
+    a = as_rows(b, step.a, step.target)
+    b.emit(Gemm.unpacked("gemm/unpacked_gemm.c", step.target, a, with_unit_stride(b, right)))
+
+
+def _may_round_to_bf16(b: Builder, step: MatMul) -> bool:
+    return b.target.multiplies_in_bf16 and step.target.rank == 2 and has_constant_matrix(b, step)
+
+
+def _bf16_bits(x: Tensor) -> Tensor:
+    return Tensor(x.shape, bitcast(cast(x.expr, DType.BFLOAT16), DType.INT16))
+
+
+def _in_bf16(b: Builder, step: MatMul) -> None:
+    a = rows_of_words(b, _bf16_bits(step.a))
+    weights = packed_words(b, _bf16_bits(step.b.values), 16)
+    b.emit(Gemm.packed("gemm/bf16_gemm.c", step.target, a, weights, hands_over=True))
+
+
+ROWS = (
+    Kernel(
+        "bf16_gemm",
+        MatMul,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        applies=_may_round_to_bf16,
+        emit=_in_bf16,
+        gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
+    ),
+    Kernel(
+        "f32_gemm",
+        MatMul,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        applies=_is_worth_packing,
+        emit=_packed,
+        gain=_gain,
+    ),
+    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=_FLOAT32, emit=_unpacked, gain=_gain),
+)

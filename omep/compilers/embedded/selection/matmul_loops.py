@@ -1,0 +1,60 @@
+"""Matmuls as generated loops: tiny ones, and those of types that no tuned kernel takes."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.arithmetic import constant
+from omep.compilers.embedded.ir.steps import MatMul
+from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.selection.kernel import Kernel
+from omep.compilers.embedded.selection.packing import as_rows
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+#: With a smaller K and N than this, a matmul is over before a kernel has begun.
+_TINY = 8
+#: Microseconds for a multiply-add: what unrolling saves, and what a reduction loses.
+_GAIN, _LOSS = 1e-6, 3e-4
+_WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT64)
+
+
+def _is_tiny(b: Builder, step: MatMul) -> bool:
+    k, n = step.b.values.shape[-2:]
+    return isinstance(k, int) and 0 < k <= _TINY and sym.highest(n) < _TINY
+
+
+def _unrolled(b: Builder, step: MatMul) -> None:
+    a, right, shape = as_rows(b, step.a, step.target), b.in_memory(step.b.values), step.target.shape
+    total = Tensor(shape, constant(a.dtype, 0))
+    for k in range(sym.hint(right.shape[-2])):
+        column, row = a.sliced(-1, k, 1), right.sliced(-2, k, 1)
+        total = column.broadcast_to(shape).map("fma", row.broadcast_to(shape).expr, total.expr)
+    b.store(step.target, total)
+
+
+def _as_reduction(b: Builder, step: MatMul) -> None:
+    a, right, rank = as_rows(b, step.a, step.target), b.in_memory(step.b.values), step.target.rank
+    space = (*a.shape, step.target.shape[-1])
+    columns = a.arranged([*range(rank), None]).broadcast_to(space)
+    rows = right.arranged([*range(rank - 2), None, rank - 2, rank - 1])
+    total = b.reduce("add", columns.map("mul", rows.expr), [rank - 1])
+    b.store(step.target, total.arranged([*range(rank - 1), rank]))
+
+
+UNROLLED = Kernel(
+    "unrolled loop",
+    MatMul,
+    a=[DType.FLOAT32],
+    b=[DType.FLOAT32],
+    applies=_is_tiny,
+    emit=_unrolled,
+    gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
+)
+REDUCTION = Kernel(
+    "reduction loop",
+    MatMul,
+    a=_WIDE_TYPES,
+    b=_WIDE_TYPES,
+    emit=_as_reduction,
+    gain=lambda b, step: -sym.hint(step.multiplications) * _LOSS,
+)

@@ -1,0 +1,78 @@
+"""Lays the operands of a GEMM out for its microkernel."""
+
+from __future__ import annotations
+
+import functools
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.arithmetic import cast, compute
+from omep.compilers.embedded.ir.steps import MatMul, sizes_of
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.kernels.gemm.calls import Pack
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+
+def shared_matrix(step: MatMul) -> Tensor | None:
+    """The values of B, if the whole batch has the same."""
+    values = step.b.values
+    if not values.expr.axes.isdisjoint(range(values.rank - 2)):
+        return None
+    return values.arranged([values.rank - 2, values.rank - 1])
+
+
+def has_constant_matrix(b: Builder, step: MatMul) -> bool:
+    """Whether B can be packed once, when the session is made."""
+    matrix = shared_matrix(step)
+    return matrix is not None and not sym.atoms_in(sizes_of(matrix)) and b.is_constant(matrix)
+
+
+def as_rows(b: Builder, a: Tensor, target: Tensor) -> Tensor:
+    """A in memory, with contiguous rows and the target's batch axes."""
+    a = b.contiguous_along(a, -1)
+    if a.rank == target.rank:
+        return a
+    return b.contiguous_along(b.reshape(a, (target.shape[0], a.shape[-1])), -1)
+
+
+def with_unit_stride(b: Builder, matrices: Tensor) -> Tensor:
+    """A view whose rows or columns are contiguous."""
+    matrices = b.in_memory(matrices)
+    return matrices if matrices.has_unit_stride(-2) else b.contiguous_along(matrices, -1)
+
+
+def _pack(b: Builder, matrix: Tensor) -> Tensor:
+    (depth, columns), panel = matrix.shape, b.target.panel
+    packed = empty(matrix.dtype, (sym.ceildiv(columns, panel), depth, panel))
+    b.emit(Pack.of(packed, with_unit_stride(b, matrix)))
+    return packed
+
+
+def packed_panels(b: Builder, matrix: Tensor) -> Tensor:
+    """A matrix of 32-bit elements as (panels, K, the panel's width)."""
+    return b.once(_pack, matrix)
+
+
+def _spare(depth: Size, bits: int) -> Size:
+    return sym.ceildiv(depth, 32 // bits) * (32 // bits) - depth
+
+
+def rows_of_words(b: Builder, a: Tensor) -> Tensor:
+    """A narrow A as a dense matrix, with zeros that fill up each row's last 32-bit word."""
+    a = b.padded(a, [*[(0, 0)] * (a.rank - 1), (0, _spare(a.shape[-1], a.dtype.bits))])
+    return b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1]))
+
+
+def packed_words(b: Builder, matrix: Tensor, bits: int) -> Tensor:
+    """Packs a B of integers that fit so many bits. Neighbours along K share a word."""
+    matrix, group = Tensor(matrix.shape, cast(matrix.expr, DType.INT32)), 32 // bits
+    if (spare := _spare(matrix.shape[0], bits)) != 0:
+        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
+    words = sym.floordiv(matrix.shape[0], group)
+    parts = (
+        matrix.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits)
+        for i in range(group)
+    )
+    joined = functools.reduce(functools.partial(compute, "or"), (part.expr for part in parts))
+    return packed_panels(b, Tensor((words, matrix.shape[1]), joined))

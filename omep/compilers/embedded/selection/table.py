@@ -1,0 +1,34 @@
+"""The table itself. The first row that fits a step runs it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.steps import Step
+from omep.compilers.embedded.selection import float_gemm, integer_gemm, matmul_loops
+from omep.compilers.embedded.selection.kernel import Kernel
+
+KERNEL_TABLE: tuple[Kernel[Any], ...] = (
+    matmul_loops.UNROLLED,
+    *float_gemm.ROWS,
+    *integer_gemm.ROWS,
+    matmul_loops.REDUCTION,
+)
+#: The kinds of step that need a kernel.
+SELECTED = tuple({kernel.step for kernel in KERNEL_TABLE})
+
+
+def select(b: Builder, step: Step) -> Kernel[Any]:
+    first, second = step.operand_types()
+    for kernel in KERNEL_TABLE:
+        fits = isinstance(step, kernel.step) and first in kernel.a and second in kernel.b
+        if fits and kernel.applies(b, step):
+            return kernel
+    raise UnsupportedError(f"no kernel takes {first.label} with {second.label}")
+
+
+def emit_for_kernel(b: Builder, step: Step) -> None:
+    """Emits a step that a kernel will run, and counts that kernel's gain. For lowerings."""
+    b.gain += select(b, step).gain(b, step)
+    b.emit(step)
