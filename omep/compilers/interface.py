@@ -13,6 +13,9 @@ from omep.graph.model import Array, Graph, TensorType
 #: The packages whose files shape a compiled region.
 SOURCES = ("compilers", "graph", "native")
 
+#: The refusal to which placement adds where the rank was lost.
+UNKNOWN_RANK = "the rank of an input is unknown"
+
 #: A region that Python runs: its inputs in, its outputs out, both in the region's order.
 HostCall = Callable[[Sequence[Array]], Sequence[Array]]
 

@@ -10,6 +10,7 @@ from omep.graph.links import Links
 from omep.options import Options
 from omep.partition import patterns
 from omep.partition.costs import net_gain
+from omep.partition.lost_ranks import lost_ranks
 from omep.partition.patterns import Group
 from omep.partition.regions import assign_phases, regions, stretches
 
@@ -37,7 +38,7 @@ def partition(
     links: Links, survey: Survey, options: Options, faults: Mapping[int, str] | None = None
 ) -> Partition:
     """``faults`` are nodes that the compiler accepted and then failed on."""
-    left = {**survey.refusals, **(faults or {})}
+    left = {**survey.refusals, **lost_ranks(links.graph, survey), **(faults or {})}
     for index, node in enumerate(links.graph.nodes):
         if node.op_type in options.exclude_ops:
             left[index] = "exclude_ops names it"

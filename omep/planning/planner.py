@@ -18,6 +18,7 @@ from omep.native.cache import Cache, open_cache
 from omep.native.toolchain import ToolchainMissingError
 from omep.options import Options
 from omep.partition.limits import graph_over_limit
+from omep.partition.lost_ranks import with_names
 from omep.partition.placement import partition
 from omep.planning import account, tuning
 from omep.planning.bisection import recover
@@ -89,6 +90,7 @@ def plan_graph(
         left = f"{counted(len(plan.refusals), 'node')} of {len(graph.nodes)}"
         message = f"omep could not compile everything, so ONNX Runtime runs {left}: {plan.failure}"
         warnings.warn(message, OmepWarning, stacklevel=2)
+    plan = replace(plan, refusals=with_names(graph, plan.refusals))
     if watcher := _watcher.get():
         watcher(plan)
     return plan

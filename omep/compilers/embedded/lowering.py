@@ -21,7 +21,10 @@ from omep.compilers.embedded.ops.registry import (
     PackedConstant,
     Reads,
 )
+from omep.compilers.interface import UNKNOWN_RANK
 from omep.graph import symbolic as sym
+from omep.graph.inference import ShapeInference
+from omep.graph.links import values_read
 from omep.graph.model import HALVES, DType, Graph, Node, TensorType, is_structural
 from omep.graph.symbolic import Size
 
@@ -100,16 +103,14 @@ class GraphLowering:
             self._packed_constants[name] = PackedConstant(known.dtype, shape, data)
         return self._packed_constants[name]
 
-    def decline(self, node: Node) -> dict[str, TensorType]:
+    def decline(self, node: Node, inference: ShapeInference) -> dict[str, TensorType]:
         """Learn what can be learnt of the results of a node that stays on ORT."""
         if not any(name in self._users or name in self._measured for name in node.outputs):
             return {}
-        # Importing onnx is slow, and most models never get here.
-        from omep.graph.shape_inference import infer_results
-
-        given = {name: self._types[name] for name in node.inputs if name in self._types}
-        given |= {name: self.type_of(name) for name in node.inputs if name in self.values}
-        results = infer_results(node, self.graph, given)
+        read = list(values_read(node))
+        given = {name: self._types[name] for name in read if name in self._types}
+        given |= {name: self.type_of(name) for name in read if name in self.values}
+        results = inference.results(node, given)
         self._types |= results
         return results
 
@@ -164,7 +165,7 @@ class GraphLowering:
         if declared is None:
             raise UnsupportedError("an input is not a tensor of a supported type")
         if declared.shape is None:
-            raise UnsupportedError("the rank of an input is unknown")
+            raise UnsupportedError(UNKNOWN_RANK)
         dtype = declared.dtype
         position = self._inputs.setdefault(name, len(self._inputs))
         b.op_type = f"Input {position} of a compiled region"

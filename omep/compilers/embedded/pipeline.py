@@ -19,6 +19,7 @@ from omep.compilers.embedded.target import Target
 from omep.compilers.interface import Survey
 from omep.errors import CompileError
 from omep.graph import symbolic as sym
+from omep.graph.inference import ShapeInference
 from omep.graph.model import DType, Graph, Node, TensorType
 from omep.graph.symbolic import Size
 
@@ -31,6 +32,7 @@ def survey(graph: Graph, target: Target) -> Survey:
     numbered = tuple(replace(node, origin=position) for position, node in enumerate(graph.nodes))
     rewritten = _rewritten(replace(graph, nodes=numbered), ENABLING)
     lowering = GraphLowering(rewritten, Builder(target))
+    inference = ShapeInference(rewritten, lambda body: survey(body, target).types)
     refusals: dict[int, str] = {}
     gains = {
         node.origin: _BFLOAT16_GAIN if _has_bfloat16(graph, node) else 0.0 for node in numbered
@@ -41,7 +43,7 @@ def survey(graph: Graph, target: Target) -> Survey:
             lowering.lower(node)
         except UnsupportedError as reason:
             refusals.setdefault(node.origin, str(reason))
-            found |= lowering.decline(node)
+            found |= lowering.decline(node, inference)
         else:
             gains[node.origin] += lowering.builder.gain
             found |= {name: lowering.type_of(name) for name in node.outputs if name}

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from omep.compilers.interface import Survey
+from omep.compilers.interface import UNKNOWN_RANK, Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
 from omep.compilers.onnx_mlir.program import GIVEN, Program, Step, Value
 from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
 from omep.compilers.onnx_mlir.sizes import RefusalError
+from omep.graph.inference import ShapeInference
+from omep.graph.links import values_read
 from omep.graph.model import Graph, Node, TensorType
-from omep.graph.shape_inference import infer_results
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Reader:
         self.values: dict[str, Value] = {}
         #: Types for the results of refused nodes, where they are sharper than the graph's.
         self.inferred: dict[str, TensorType] = {}
+        self._inference = ShapeInference(graph, lambda body: survey(body).types)
 
     def value(self, name: str) -> Value:
         if name not in self.values:
@@ -49,7 +51,7 @@ class _Reader:
             elif known is None:
                 raise RefusalError("an input is no tensor of a type that onnx-mlir supports")
             else:
-                refuse_if(known.shape is None, "the rank of an input is unknown")
+                refuse_if(known.shape is None, UNKNOWN_RANK)
                 self.values[name] = self.program.given(known)
         return self.values[name]
 
@@ -57,13 +59,13 @@ class _Reader:
         """Without ranks for its results, nothing after a refused node could be taken."""
         given = {
             name: self.program.type_of(self.values[name])
-            for name in node.inputs
+            for name in values_read(node)
             if name in self.values
         }
-        for name in set(node.inputs).difference(given):
+        for name in set(values_read(node)).difference(given):
             if known := self.inferred.get(name) or self.graph.types.get(name):
                 given[name] = known
-        self.inferred.update(infer_results(node, self.graph, given))
+        self.inferred.update(self._inference.results(node, given))
 
     def read(self, node: Node) -> None:
         refuse_if(node.domain, f"onnx-mlir does not support the domain {node.domain}")

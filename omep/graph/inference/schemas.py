@@ -1,7 +1,4 @@
-"""Types for the results of a declined node, from what the compiler knows of its inputs.
-
-ORT loses ranks and sizes at a computed Reshape, and nothing after that could be compiled.
-"""
+"""Asks an operator's schema for the types of its results: ONNX's, or else ORT's own."""
 
 from __future__ import annotations
 
@@ -10,9 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import numpy_helper, shape_inference
+from onnx import shape_inference
+from onnxruntime.capi import _pybind_state as ort_state
 
-from omep.graph.links import bodies
+from omep.graph.links import bodies, values_read
 from omep.graph.model import Array, Graph, Node, TensorType, is_structural
 from omep.graph.onnx_io import from_model, to_model
 
@@ -20,26 +18,50 @@ from omep.graph.onnx_io import from_model, to_model
 _COPIED = "omep_dynamic"
 
 
-def infer_results(
+def results_by_schema(
     node: Node, graph: Graph, given: Mapping[str, TensorType]
 ) -> dict[str, TensorType]:
-    """Only for the results of which ONNX's inference can tell the rank."""
-    if node.domain or any(bodies(node)) or not set(node.inputs) - {""} <= set(given):
+    """Only for the results of which the schema can tell the rank."""
+    read = dict.fromkeys(values_read(node))
+    is_standard = onnx.defs.has(node.op_type, node.domain)
+    # ORT's operators with bodies, such as BeamSearch, hold whole models.
+    if not read.keys() <= given.keys() or (any(bodies(node)) and not is_standard):
         return {}
-    values = {name: array for name in given if (array := _value(graph, name, given)) is not None}
-    types = {name: _with_named_sizes(name, known) for name, known in given.items()}
-    inputs = tuple(name for name in given if name not in values)
+    values = {name: array for name in read if (array := _value(graph, name, given)) is not None}
+    types = {name: _with_named_sizes(name, given[name]) for name in read}
+    inputs = tuple(name for name in read if name not in values)
     outputs = tuple(name for name in node.outputs if name)
-    try:
-        model = to_model(Graph((node,), inputs, outputs, types, {}, graph.opsets))
-        model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in values.items())
-        inferred = from_model(shape_inference.infer_shapes(model, strict_mode=True)).types
-    except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return {}
+    alone = Graph((node,), inputs, outputs, types, values, graph.opsets)
+    inferred = _ask_onnx(alone) if is_standard else _ask_ort(alone, graph.types)
     return {
         name: _merged(graph.types.get(name), inferred[name])
         for name in outputs
         if name in inferred and inferred[name].shape is not None
+    }
+
+
+def _ask_onnx(graph: Graph) -> Mapping[str, TensorType]:
+    try:
+        return from_model(shape_inference.infer_shapes(to_model(graph), strict_mode=True)).types
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+
+
+def _ask_ort(graph: Graph, declared: Mapping[str, TensorType]) -> Mapping[str, TensorType]:
+    """ORT infers shapes as it loads a model, before it looks for kernels or providers."""
+    options = ort_state.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        loaded = ort_state.InferenceSession(
+            options, to_model(graph).SerializeToString(), False, False
+        )
+    except (ort_state.Fail, ort_state.InvalidArgument, ort_state.InvalidGraph):
+        return {}
+    # It shows an unknown rank as it shows a scalar.
+    return {
+        output.name: TensorType(declared[output.name].dtype, tuple(output.shape) or None)
+        for output in loaded.outputs_meta
+        if output.name in declared
     }
 
 
