@@ -189,7 +189,16 @@ class Driver:
         return self.sizes[size]
 
     def atom(self, atom: Atom) -> str:
-        if atom not in self.sizes:
-            operands, array = [*map(self.size, atom.args)], self.array(atom.args)
-            self.define(atom, _ATOMS[atom.op].format(*operands, count=len(operands), array=array))
+        """Defines its operands first. They nest as deep as the graph, so this does not recurse."""
+        pending = [atom]
+        while pending:
+            if (last := pending.pop()) in self.sizes:
+                continue
+            inner = (a for arg in last.args for atoms, _ in sym.terms_of(arg) for a in atoms)
+            if missing := [a for a in inner if a not in self.sizes]:
+                pending += [last, *reversed(missing)]
+            else:
+                operands, array = [*map(self.size, last.args)], self.array(last.args)
+                text = _ATOMS[last.op].format(*operands, count=len(operands), array=array)
+                self.define(last, text)
         return self.sizes[atom]
