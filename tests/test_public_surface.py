@@ -73,7 +73,8 @@ def test_the_names_and_arguments_for_torch():
 
 
 def test_names_and_arguments():
-    assert sorted(omep.__all__) == ["InferenceSession", "__version__", "enable"]
+    assert sorted(omep.__all__) == ["InferenceSession", "__version__", "enable", "report_of"]
+    assert parameters(omep.report_of) == ["session"]
     assert parameters(omep.enable) == []
     assert parameters(omep.InferenceSession) == [
         *("path_or_bytes", "sess_options", "providers", "provider_options", "kwargs")

@@ -2,12 +2,14 @@
 
 LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \\
 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \\
-python -m pytest -p tools.sanitized_shim tests/test_session.py tests/provider/test_pitfalls.py
+python -m pytest -p tools.sanitized_shim tests/session tests/provider/test_pitfalls.py
 """
 
 import os
 import subprocess
+from pathlib import Path
 
+from omep import native
 from omep.provider import library
 
 _FLAGS = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fPIC")
@@ -15,7 +17,7 @@ _FLAGS = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=al
 
 def _build(folder):
     source, output = library._SOURCES / "shim.c", folder / library.FILE_NAME
-    include = f"-I{library._REGION_ABI.parent}"
+    include = f"-I{Path(native.__file__).parent}"
     subprocess.run(["gcc", *_FLAGS, "-shared", include, source, "-o", output], check=True)
 
 

@@ -87,9 +87,8 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
 
     from omep.analysis.models import Model
     from omep.provider import plugin
-    from omep.provider.creation import CPUS_KEY
-    from omep.provider.epcontext import splicing
-    from omep.session import patch as sessions
+    from omep.provider.epcontext import CPUS_KEY, splicing
+    from omep.session.reports import creation_of
 
     plugin.register(parse_options(options).cache_dir)
     # The graph as a provider sees it. Higher levels would lay it out for this CPU alone.
@@ -105,11 +104,11 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
     config = {CPUS_KEY: ",".join(cpus), "ep.context_embed_mode": "1"}
     config["session.load_model_format"] = "ONNX"
     settings = _settings(GraphOptimizationLevel.ORT_DISABLE_ALL, config)
-    creation = sessions.creation_of(Model(output, threads=1).on_omep(options, settings))
+    creation = creation_of(Model(output, threads=1).on_omep(options, settings))
     assert creation is not None
     splicing.splice(proto, creation.contexts)
     output.write_bytes(proto.SerializeToString())
-    return creation.ledger.report()
+    return creation.report.build()
 
 
 def _bring_weights_inside(path: Path) -> None:

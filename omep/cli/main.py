@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from omep._version import __version__
 from omep.errors import CompilerNotFoundError, InputError, OmepError, OmepWarning, OptionError
 from omep.report import printable
-from omep.session.preload import hook
+from omep.session.enablement import spare_own_sessions
 
 #: Modules of this package, each with HELP, EXAMPLE, add_arguments(parser) and run(args) -> int.
 #: They import what is heavy inside ``run``, so that ``--help`` is quick.
@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(words or ["--help"])
     if getattr(args.command, "RUNS_A_PROGRAM", False):
         return int(args.command.run(args))
-    hook.spare_own_sessions()
+    spare_own_sessions()
     try:
         status = int(args.command.run(args))
         sys.stdout.flush()

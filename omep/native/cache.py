@@ -92,6 +92,9 @@ class Cache:
     def has(self, kind: str, key: str) -> bool:
         return any((root / kind / key / "data").is_dir() for root in self._roots())
 
+    def has_kind(self, kind: str) -> bool:
+        return any((root / kind).is_dir() for root in self._roots())
+
     def read_record(self, kind: str, key: str) -> Any:
         """What ``write_record`` last stored, or ``None`` if that is gone or damaged."""
         for root in self._roots():

@@ -22,12 +22,16 @@ from omep.partition.lost_ranks import with_names
 from omep.partition.placement import partition
 from omep.planning import account, tuning
 from omep.planning.bisection import recover
+from omep.planning.exclusions import spell_op_types
 from omep.planning.jobs import Builder, Failure, Job, PlannedRegion, compiler_faults
 from omep.planning.plan_cache import ENTRY_LOST, PlanStore, StoredPlan
 from omep.progress import progress
 from omep.report import NodeReport, RegionReport, Report, counted
 
-__all__ = ["Plan", "PlannedRegion", "plan_graph", "watching_plans"]
+_FLAGS_UNUSED = (
+    "compile_options holds flags for onnx-mlir, but it is the embedded compiler that runs. "
+    "Set compiler=onnx-mlir too, or leave compile_options out."
+)
 
 
 @dataclass(frozen=True)
@@ -114,13 +118,19 @@ def _plan(graph: Graph, options: Options, compiler: Compiler | None, load: bool)
     cache = open_cache(options.cache_dir)
     identity = fingerprint(graph)
     notes = [cache.note]
+    if options.exclude_ops:
+        options = replace(options, exclude_ops=spell_op_types(options.exclude_ops, graph))
     if compiler is None:
-        advice = tuning.advise(cache, identity.tuning_key, options)
+        advice = tuning.advise(cache, graph, identity.tuning_key, options)
         if advice.options is None:
-            return _all_on_ort(graph, "`omep tune` found ORT fastest for this model on this CPU")
+            plan = _all_on_ort(graph, "`omep tune` found ORT fastest for this model on this CPU")
+            return replace(plan, notes=advice.notes)
         options = advice.options
-        notes.append(advice.note)
+        notes += advice.notes
         compiler = select_compiler(options)
+        if options.compile_options and compiler.name == "embedded":
+            notes.append(_FLAGS_UNUSED)
+            warnings.warn(_FLAGS_UNUSED, OmepWarning, stacklevel=1)
     if compiler.embeds_weights:
         identity = fingerprint(graph, with_weights=True)
     planner = _Planner(graph, identity, compiler, cache, options, load)

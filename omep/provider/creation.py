@@ -6,21 +6,26 @@ options, and passes no exception back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from omep.native.interrupts import ctrl_c_deferred
-from omep.provider.report_builder import Ledger
+from omep.native.platform.host import physical_cores
+from omep.options import PROVIDER_NAME
+from omep.provider.report_builder import ReportBuilder
 
 if TYPE_CHECKING:
     from omep.provider.epcontext.writer import ContextNode
 
-#: A private session setting, which asks for ``Creation.contexts``: the names of the CPUs to
-#: compile for, with commas between them.
-CPUS_KEY = "omep.cpus"
+#: How provider options arrive among a session's configuration entries.
+OPTION_PREFIX = f"ep.{PROVIDER_NAME.lower()}."
+#: The one option of the provider's device. A user's own session options get it when the device is
+#: added to them. When a policy picks the device, only the session's copy of them does.
+ASKED_KEY = f"{OPTION_PREFIX}_asked"
+UNASKED = "the session does not ask for the provider"
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Creation:
     threads: int = 0
     #: Why the provider must claim nothing, if it must not.
     abstain: str = ""
+    #: Whether the user's own options lack ``ASKED_KEY``, and no list names the provider.
+    may_be_picked: bool = False
     #: The session's configuration entries, which only the provider can list.
     config: dict[str, str] = field(default_factory=dict)
     #: Whether the model was compiled ahead, and is trusted.
@@ -38,11 +45,19 @@ class Creation:
     copied_bytes: int = 0
     #: For each constant that has been seen, whether ``SessionOptions.add_initializer`` replaces it.
     replaced: dict[str, bool] = field(default_factory=dict)
-    ledger: Ledger = field(default_factory=Ledger)
+    report: ReportBuilder = field(default_factory=ReportBuilder)
     #: The first exception of a callback.
     error: BaseException | None = None
     #: Whether a callback is where it can catch an exception.
     catching: bool = False
+
+    @property
+    def pool_size(self) -> int:
+        """By default ONNX Runtime makes a thread for each physical core, whatever the affinity."""
+        return self.threads or physical_cores()
+
+    def replaces_any(self, names: Iterable[str]) -> bool:
+        return any(map(self.replaced.get, names))
 
     def interrupt(self, error: BaseException) -> None:
         """A Ctrl-C during ONNX Runtime's own work surfaces on a callback's first line, where

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import platform
+from collections.abc import Callable
 from pathlib import Path
 
 from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
 from omep.native.loader import load_library
 from omep.native.toolchain import compile_object, link_library
-from omep.provider.epcontext.shim_note import ShimNote
 
 FILE_NAME = "libomep_shim.so"
 _SOURCES = Path(__file__).with_name("shim")
 # ONNX Runtime's exceptions may unwind through the shim's frames.
 _FLAGS = ("-O2", "-std=gnu11", "-fvisibility=hidden", "-funwind-tables")
 _TIMEOUT_SECONDS = 120
+#: A trusted model's own copy of the shim, if it has the one of this identity.
+CarriedShim = Callable[[str], bytes | None]
 
 
 def shim_identity() -> str:
@@ -35,11 +37,10 @@ def shim_bytes(cache_dir: Path | None) -> bytes:
         return (entry.folder / FILE_NAME).read_bytes()
 
 
-def load_shim(cache_dir: Path | None, trusted: ShimNote | None = None) -> ctypes.CDLL:
+def load_shim(cache_dir: Path | None, carried: CarriedShim | None = None) -> ctypes.CDLL:
     """A compiled model's own copy spares a new machine the compiler."""
     cache, identity = open_cache(cache_dir), shim_identity()
-    usable = trusted and trusted.identity == identity and not cache.has("shim", identity)
-    copy = trusted.library() if trusted and usable else None
+    copy = carried(identity) if carried and not cache.has("shim", identity) else None
 
     def unpack(folder: Path) -> None:
         (folder / FILE_NAME).write_bytes(copy or b"")

@@ -11,16 +11,18 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omep._forks import HoldForks
 from omep._version import __version__
 from omep.errors import OmepError
 from omep.native.platform.host import unsupported_platform
 from omep.options import PROVIDER_NAME
-from omep.provider import abi, creation
-from omep.provider.epcontext.shim_note import ShimNote
-from omep.provider.library import load_shim
+from omep.provider import abi
+from omep.provider.creation import Creation, current
+from omep.provider.library import CarriedShim, load_shim
 
 if TYPE_CHECKING:
     from omep.provider.provider import Provider
@@ -28,10 +30,20 @@ if TYPE_CHECKING:
 OLDEST_ONNXRUNTIME = (1, 25)
 
 
+@dataclass
+class _Session:
+    creation: Creation
+    #: ``None`` if it could not be made.
+    provider: Provider | None = None
+
+
 class Plugin:
+    """No exception may leave a callback, for ctypes would swallow it."""
+
     def __init__(self, shim: ctypes.CDLL) -> None:
         self._shim = shim
-        self._providers: dict[int, Provider] = {}
+        #: By the address of the shim's provider.
+        self._sessions: dict[int, _Session] = {}
         abi.declare(shim)
         self._callbacks = abi.Callbacks(
             abi.Open(self._open),
@@ -44,61 +56,72 @@ class Plugin:
     def forget_closed_providers(self) -> None:
         """The shim cannot call Python when a session is released, so Python comes to look."""
         with _lock:
-            for address in list(self._providers):
+            for address in list(self._sessions):
                 # The garbage collector may call this again from within.
-                closed = address in self._providers and self._shim.omep_is_closed(address)
-                if closed and (provider := self._providers.pop(address, None)):
-                    provider.discard_claims()
+                closed = address in self._sessions and self._shim.omep_is_closed(address)
+                if closed and (session := self._sessions.pop(address, None)):
+                    if session.provider:
+                        session.provider.claims.discard()
                     self._shim.omep_free_provider(address)
 
     def _open(self, status: Any, address: int, session_options: int) -> None:
-        from omep.provider.provider import Provider
+        session = self._sessions[address] = _Session(current.get() or Creation())
 
-        provider = Provider(self._shim, address, creation.current.get() or creation.Creation())
-        self._providers[address] = provider
+        def open_provider() -> None:
+            from omep.provider.provider import Provider
+
+            session.provider = Provider(self._shim, address, session_options, session.creation)
+            self.forget_closed_providers()
+
         # After an error here Python would retry on the CPU, so it waits for ``_accept``.
-        _attempt(provider, lambda: provider.configure(session_options))
-        _attempt(provider, self.forget_closed_providers)
+        _attempt(session.creation, open_provider)
         status[0] = None
 
     def _claim(self, status: Any, address: int, graph: int, support: int) -> None:
-        provider = self._providers[address]
-        if not _attempt(provider, lambda: provider.claim(graph, support)):
+        session = self._sessions[address]
+
+        def claim() -> None:
+            assert session.provider
+            session.provider.claim(graph, support)
+
+        if not _attempt(session.creation, claim):
             with contextlib.suppress(Exception):
-                provider.claim_to_fail(graph, support)
+                from omep.provider.claims import claim_to_fail
+
+                claim_to_fail(self._shim, graph, support)
         status[0] = None
 
     def _accept(
         self, status: Any, address: int, graph: int, fused_node: int, region: Any, context: Any
     ) -> None:
-        provider = self._providers[address]
+        session = self._sessions[address]
 
         def accept() -> None:
-            accepted, context[0] = provider.accept(graph, fused_node)
-            region[0] = accepted.address
+            assert session.provider
+            region[0], context[0] = session.provider.accept(graph, fused_node)
 
-        if _attempt(provider, accept):
+        if _attempt(session.creation, accept):
             status[0] = None
             return
-        error = provider.creation.error
-        if isinstance(error, KeyboardInterrupt) and creation.current.get() is None:
+        error = session.creation.error
+        if isinstance(error, KeyboardInterrupt) and current.get() is None:
             return  # Nobody waits to raise it, so leave that to the shim.
         status[0] = self._shim.omep_new_error(f"{PROVIDER_NAME}: {error}".encode(errors="replace"))
 
 
-def _attempt(provider: Provider, step: Callable[[], None]) -> bool:
-    """Whether the step and all before it went well. ctypes would swallow an exception."""
-    state = provider.creation
+def _attempt(creation: Creation, step: Callable[[], None]) -> bool:
+    """Whether the step and all before it went well."""
     try:
         try:
-            state.catching = True
-            if state.error is None:
-                step()
+            creation.catching = True
+            if creation.error is None:
+                with HoldForks():
+                    step()
         finally:
-            state.catching = False
+            creation.catching = False
     except BaseException as error:
-        state.error = error
-    return state.error is None
+        creation.error = error
+    return creation.error is None
 
 
 _lock = threading.RLock()
@@ -119,7 +142,7 @@ def registered() -> Plugin | None:
     return _plugin
 
 
-def register(cache_dir: Path | None = None, trusted: ShimNote | None = None) -> Plugin:
+def register(cache_dir: Path | None = None, carried: CarriedShim | None = None) -> Plugin:
     """Make the provider's name known to ONNX Runtime, or raise the reason why it cannot be."""
     import onnxruntime
 
@@ -128,7 +151,7 @@ def register(cache_dir: Path | None = None, trusted: ShimNote | None = None) -> 
         if reason := unsupported_platform() or _too_old(onnxruntime.__version__):
             raise OmepError(reason)
         if _plugin is None:
-            shim = load_shim(cache_dir, trusted)
+            shim = load_shim(cache_dir, carried)
             plugin = Plugin(shim)
             onnxruntime.register_execution_provider_library(PROVIDER_NAME, shim._name)
             _plugin = plugin

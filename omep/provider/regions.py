@@ -14,17 +14,14 @@ from omep.graph.model import Array, DType
 from omep.provider import abi, host_calls
 from omep.provider.graph_reader import Fusion
 
+#: A region's inputs, or its outputs: names with their types.
+Ports = Sequence[tuple[str, DType]]
+
 
 class Region:
     """The provider frees it once ONNX Runtime has accepted it; until then, ``discard`` does."""
 
-    def __init__(
-        self,
-        shim: ctypes.CDLL,
-        provider: int,
-        inputs: Sequence[tuple[str, DType]],
-        outputs: Sequence[tuple[str, DType]],
-    ) -> None:
+    def __init__(self, shim: ctypes.CDLL, provider: int, inputs: Ports, outputs: Ports) -> None:
         self._shim, self.inputs, self.outputs = shim, inputs, outputs
         self._host_function: Any = None
         self.address: int = shim.omep_new_region(provider, len(inputs), len(outputs))

@@ -4,36 +4,62 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from omep.options import PROVIDER_NAME
 from omep.report import NodeReport, RegionReport, Report
 
+if TYPE_CHECKING:
+    from omep.provider.graph_reader import Fusion, Offer
 
-@dataclass
-class Ledger:
-    #: By the region's address in the shim.
-    regions: dict[int, RegionReport] = field(default_factory=dict)
-    #: By graph, then by node id. A graph is offered again after its functions are inlined.
-    left: dict[Hashable, dict[int, NodeReport]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    _offers: Counter[Hashable] = field(default_factory=Counter)
 
-    def key_for(self, scope: Hashable | None, outputs: tuple[str, ...]) -> Hashable:
-        """Bodies may look alike, but each round offers them in one order, and the model last."""
-        self._offers[scope, outputs] += 1
-        key = scope, outputs, self._offers[scope, outputs]
-        if scope is None:
-            self._offers.clear()
-        return key
+class ReportBuilder:
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        #: By the region's address in the shim.
+        self._regions: dict[int, RegionReport] = {}
+        #: By graph, then by node id. A graph is offered again after its functions are inlined.
+        self._left: dict[Hashable, dict[int, NodeReport]] = {}
+        self._offers: Counter[Hashable] = Counter()
+        self._latest: Hashable = None
 
-    def left_in(self, graph: Hashable) -> Mapping[int, NodeReport]:
-        return self.left.get(graph, {})
+    def add_offer(self, offer: Offer, refusals: Mapping[int, str]) -> None:
+        """Claimed nodes count as left too, until they are accepted."""
+        self._latest = self._key_for(offer)
+        earlier, left = self._left.get(self._latest, {}), {}
+        for position, handle in enumerate(offer.handles):
+            node = offer.graph.nodes[position]
+            if PROVIDER_NAME in (handle.owner, node.domain):
+                continue
+            reason = refusals.get(position, "ONNX Runtime did not accept its region")
+            if handle.owner:
+                reason = f"{handle.owner} comes earlier in the list of providers"
+                reason = earlier[handle.id].reason if handle.id in earlier else reason
+            name = node.name or next(iter(node.outputs), "")
+            left[handle.id] = NodeReport(name, node.op_type, reason)
+        self._left[self._latest] = left
+
+    def accept(self, region: int, report: RegionReport, fusion: Fusion) -> None:
+        """ONNX Runtime has fused a region of the latest offer."""
+        self._regions[region] = replace(report, name=fusion.name)
+        for node_id in fusion.node_ids:
+            del self._left[self._latest][node_id]
 
     def give_back(self, region: int, reason: str) -> None:
         """ONNX Runtime runs the region's nodes after all."""
-        nodes = self.regions.pop(region).nodes
-        self.left[region] = {i: replace(node, reason=reason) for i, node in enumerate(nodes)}
+        nodes = self._regions.pop(region).nodes
+        self._left[region] = {i: replace(node, reason=reason) for i, node in enumerate(nodes)}
 
-    def report(self) -> Report:
-        left = tuple(node for nodes in self.left.values() for node in nodes.values())
-        return Report(tuple(self.regions.values()), left, tuple(dict.fromkeys(self.notes)))
+    def build(self) -> Report:
+        left = tuple(node for nodes in self._left.values() for node in nodes.values())
+        return Report(tuple(self._regions.values()), left, tuple(dict.fromkeys(self.notes)))
+
+    def _key_for(self, offer: Offer) -> Hashable:
+        """Bodies may look alike, but each round offers them in one order, and the model last."""
+        looks = offer.scope, offer.graph.outputs
+        self._offers[looks] += 1
+        key = looks, self._offers[looks]
+        if offer.scope is None:
+            self._offers.clear()
+        return key

@@ -3,6 +3,8 @@
 The hook is imported as Python starts, so this package loads nothing by itself.
 """
 
+from omep._forks import HoldForks
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from omep.session.inference_session import InferenceSession
@@ -13,7 +15,8 @@ __all__ = ["InferenceSession"]
 def __getattr__(name: str) -> object:
     # Pickled sessions name the class by this path.
     if name == "InferenceSession":
-        from omep.session.inference_session import InferenceSession
+        with HoldForks():
+            from omep.session.inference_session import InferenceSession
 
         return InferenceSession
     raise AttributeError(f"module 'omep.session' has no attribute {name!r}")

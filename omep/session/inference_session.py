@@ -9,9 +9,13 @@ from typing import Any
 
 import onnxruntime
 
+from omep.options import PROVIDER_NAME, parse_options
 from omep.report import Report
 from omep.session import pickling
-from omep.session.patch import creation_of, patch_onnxruntime, report_of
+from omep.session.opening import do_without
+from omep.session.patch import patch_onnxruntime
+from omep.session.reports import creation_of, report_of
+from omep.session.selection import CPU, pair_up, without_ours
 
 Providers = Sequence[str | tuple[str, dict[Any, Any]]] | None
 ProviderOptions = Sequence[dict[Any, Any]] | None
@@ -33,24 +37,34 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: ProviderOptions = None,
         **kwargs: Any,
     ) -> None:
-        self._omep_model = (
+        self._omep_model: Any = (
             pickling.ModelFile.at(path_or_bytes)
             if isinstance(path_or_bytes, str | os.PathLike)
             else path_or_bytes
         )
         self._omep_keywords = kwargs
         self._omep_providers = providers, provider_options
-        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        listed = self._usable(providers, provider_options)
+        super().__init__(path_or_bytes, sess_options, *listed, **kwargs)
 
     def set_providers(
         self, providers: Providers = None, provider_options: ProviderOptions = None
     ) -> None:
-        super().set_providers(providers, provider_options)
+        super().set_providers(*self._usable(providers, provider_options))
         self._omep_providers = providers, provider_options
 
     def report(self) -> Report:
         """Each compiled region, and the reason for every node that is left on ONNX Runtime."""
         return report_of(self)
+
+    def _usable(self, providers: Providers, options: ProviderOptions) -> tuple[Any, Any]:
+        """The same arguments, unless ONNX Runtime's class has changed too much to be patched."""
+        error, pairs = patch_onnxruntime(), pair_up(providers, options)
+        if error is None or pairs is None or (pairs and PROVIDER_NAME not in dict(pairs)):
+            return providers, options
+        model = getattr(self._omep_model, "path", self._omep_model)
+        do_without(error, model, parse_options(dict(pairs).get(PROVIDER_NAME)))
+        return without_ours(pairs) or [CPU], None
 
     def __getstate__(self) -> dict[str, Any]:
         creation = creation_of(self)

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.peak import model_multiply_adds
 from tests import support
-from tests.provider.planning_double import use_double
+from tests.planning.doubles import use_double
 
 
 @pytest.fixture

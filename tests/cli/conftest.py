@@ -7,7 +7,7 @@ import pytest
 
 from omep.cli.main import main
 from omep.provider import plugin
-from omep.session.preload import hook
+from omep.session import enablement
 from tests import support
 
 
@@ -28,7 +28,7 @@ def omep(tmp_path, monkeypatch, capfd):
     plugin.register()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMEP_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(hook, "_own_sessions_spared", False)
+    monkeypatch.setattr(enablement, "_own_sessions_spared", False)
 
     def run(*words):
         try:

@@ -16,7 +16,7 @@ from omep.analysis.timing import Timing
 from omep.native.cache import open_cache
 from omep.planning import tuning
 from tests import support
-from tests.provider.planning_double import use_double
+from tests.planning.doubles import use_double
 
 EMBEDDED = ("--compiler", "embedded", "--placement", "all", "--on-error", "raise", "--threads", 1)
 BRIEFLY = ("--seconds", 0.01, "--threads", 1)
@@ -146,12 +146,10 @@ def test_a_wrong_candidate_cannot_win(tuned):
     assert "answers differ" in result["candidates"][0]["remark"]
 
 
-@pytest.mark.parametrize("change", ["the compiler", "ONNX Runtime", "another CPU", "later release"])
+@pytest.mark.parametrize("change", ["ONNX Runtime", "another CPU", "later release"])
 def test_a_stale_result_is_ignored_with_a_note(tuned, model, monkeypatch, change):
-    double, _ = tuned({"usual": 0.0})
-    if change == "the compiler":
-        double.version = "2"
-    elif change == "ONNX Runtime":
+    tuned({"usual": 0.0})
+    if change == "ONNX Runtime":
         monkeypatch.setattr(onnxruntime, "__version__", "1.999.0")
     elif change == "another CPU":
         monkeypatch.setattr(tuning, "_scope", lambda _: "s390x fp32")
@@ -161,6 +159,13 @@ def test_a_stale_result_is_ignored_with_a_note(tuned, model, monkeypatch, change
     report = InferenceSession(model).report()
     assert report.regions
     assert change in report.notes[0]
+
+
+def test_a_result_outlives_a_change_of_the_compiler(tuned, model):
+    tuned({"usual": 0.0})[0].version = "2"
+    report = InferenceSession(model).report()
+    assert not report.regions
+    assert report.notes == ("Tuning again may gain, for the compiler has changed since.",)
 
 
 def test_cache_clear_keeps_tuning_results_unless_told(omep, tuned):

@@ -7,7 +7,7 @@ from omep.analysis.models import resolve_model
 from omep.errors import InputError
 from tests import support
 from tests.comparison.test_rounding import dynamic, four_bit, stack
-from tests.provider.planning_double import use_double
+from tests.planning.doubles import use_double
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
 

@@ -6,7 +6,7 @@ import numpy as np
 from omep.compilers.interface import Compiler, Survey
 from omep.compilers.manifest import Manifest
 from omep.native.toolchain import compile_object, link_library
-from omep.planning import planner as planning
+from omep.planning import planner
 from tests import support
 
 _SOURCE = """
@@ -64,7 +64,7 @@ class ScriptedCompilerDouble(Compiler):
 
 
 def use_double(monkeypatch, **script):
-    monkeypatch.setattr(planning, "select_compiler", lambda _: ScriptedCompilerDouble(**script))
+    monkeypatch.setattr(planner, "select_compiler", lambda _: ScriptedCompilerDouble(**script))
 
 
 def scripted_session(monkeypatch, *, run="", prepare="", helpers="", host_call=None, **options):

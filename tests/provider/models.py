@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import omep
 from tests import support
 from tests.support import node, tensor
 
@@ -34,9 +35,7 @@ def expected(given, seed=0):
 
 def check(session, rows=3, seed=0):
     """The session holds compiled code, and answers as ONNX Runtime does."""
-    from omep.session.patch import report_of
-
-    assert report_of(session).compiled_nodes == 4
+    assert omep.report_of(session).compiled_nodes == 4
     support.assert_same_outputs(session.run(None, feed(rows)), expected(feed(rows), seed))
 
 

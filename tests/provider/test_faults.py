@@ -15,7 +15,7 @@ import pytest
 import omep
 from omep.errors import CacheError, CompileError, CompilerNotFoundError, OmepWarning
 from omep.native import toolchain
-from omep.planning import planner as planning
+from omep.planning import planner
 from tests import support
 from tests.provider import doubles
 from tests.provider.processes import environment, finish, run_python, start_python
@@ -109,11 +109,32 @@ def test_a_missing_onnx_mlir_is_an_error_never_a_fallback(tmp_path):
 
 
 def test_a_bug_in_the_planner_leaves_the_model_on_ort(monkeypatch):
-    monkeypatch.setattr(planning, "plan_graph", lambda *_, **__: int("bug"))
+    monkeypatch.setattr(planner, "plan_graph", lambda *_, **__: int("bug"))
     with pytest.warns(OmepWarning, match="ValueError"):
         assert doubles.run(support.provider_session(doubles.MODEL, on_error="fallback"), 1) == [2.5]
     with pytest.raises(CompileError, match="ValueError"):
         support.provider_session(doubles.MODEL)
+
+
+def test_a_cold_start_raises_no_warning_of_python_s(tmp_path):
+    code = """
+        from tests import support
+        from tests.provider import doubles
+        assert doubles.run(support.compiled_session(doubles.MODEL), 1) == [2.5]
+    """
+    strict = {"PYTHONWARNINGS": "error", "PYTHONWARNDEFAULTENCODING": "1"}
+    assert run_python(code, OMEP_CACHE_DIR=tmp_path, **strict) == ("", "")
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["creation.physical_cores", "provider.claim_host_nodes", "graph_reader.read_fusion"],
+)
+def test_an_exception_in_a_callback_comes_out_as_itself(monkeypatch, target):
+    doubles.use_double(monkeypatch)
+    monkeypatch.setattr(f"omep.provider.{target}", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        support.provider_session(doubles.MODEL, threads=0)
 
 
 def test_a_kill_in_the_middle_of_a_compile_harms_no_later_process(tmp_path):
@@ -161,7 +182,7 @@ def test_a_cache_that_refuses_writes_leaves_the_model_on_ort(monkeypatch):
     def refuse(_):
         raise CacheError("No space left on device")
 
-    monkeypatch.setattr(planning, "open_cache", refuse)
+    monkeypatch.setattr(planner, "open_cache", refuse)
     with pytest.warns(OmepWarning, match="No space"):
         assert doubles.run(support.provider_session(doubles.MODEL, on_error="fallback"), 1) == [2.5]
 

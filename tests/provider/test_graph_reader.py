@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from omep.graph.model import DType, TensorType
-from omep.planning import planner as planning
+from omep.planning import planner
 from tests import support
 from tests.support import node, tensor
 
@@ -21,9 +21,9 @@ def offered(monkeypatch):
         def spy(graph, options, depth):
             constants = {name: array.copy() for name, array in graph.constants.items()}
             graphs.append(replace(graph, constants=constants))
-            return planning.Plan(graph, refusals=dict.fromkeys(range(len(graph.nodes)), "spy"))
+            return planner.Plan(graph, refusals=dict.fromkeys(range(len(graph.nodes)), "spy"))
 
-        monkeypatch.setattr(planning, "plan_graph", spy)
+        monkeypatch.setattr(planner, "plan_graph", spy)
         support.provider_session(model, optimize=False)
         return graphs
 

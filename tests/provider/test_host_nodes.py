@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import omep
 from omep.provider import host_nodes
+from omep.session import patch
 from tests import support
 from tests.provider.doubles import run, use_double
 from tests.support import node
@@ -29,9 +31,9 @@ def test_a_found_node_runs_in_python_on_its_distinct_inputs():
     assert run(session, 1) == [250]
 
 
-def test_only_leaves_the_rest_on_ort():
-    token = host_nodes.only.set(True)
-    try:
-        assert run(support.compiled_session(MODEL, left="Add"), 1) == [250]
-    finally:
-        host_nodes.only.reset(token)
+def test_a_session_that_does_not_ask_gets_the_provider_for_a_rewritten_model_s_nodes(monkeypatch):
+    patch.patch_onnxruntime()
+    monkeypatch.setattr(patch, "model_rewriters", [lambda *_: MODEL.SerializeToString()])
+    session = support.ort_session(b"not yet a model")
+    assert run(session, 1) == [250]
+    assert [n.op_type for n in omep.report_of(session).left_on_ort] == ["Add"]

@@ -27,9 +27,9 @@ CONSTANTS = {
 
 def test_positions_match_the_headers(tmp_path):
     folder = os.environ.get("OMEP_ORT_HEADERS")
-    header = next(Path(folder).rglob("onnxruntime_c_api.h"), None) if folder else None
-    if header is None:
+    if not folder:
         pytest.skip("set OMEP_ORT_HEADERS to a folder with the C headers of ONNX Runtime")
+    (header,) = Path(folder).rglob("onnxruntime_c_api.h")
     ours = DECLARATIONS.read_text()
     checks = [f"our_{mine} == (int){theirs}" for mine, theirs in CONSTANTS.items()]
     for suffix, table in TABLES.items():

@@ -25,8 +25,10 @@ class ShimNote:
     def to_bytes(self) -> bytes:
         return b"%b%b:%b;" % (_START, self.identity.encode(), self.packed)
 
-    def library(self) -> bytes | None:
-        """``None`` if the note is damaged."""
+    def library_for(self, identity: str) -> bytes | None:
+        """``None`` if the note is another release's, or is damaged."""
+        if identity != self.identity:
+            return None
         try:
             return zlib.decompress(base64.b64decode(self.packed))
         except (ValueError, zlib.error):

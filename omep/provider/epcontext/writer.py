@@ -20,9 +20,10 @@ from omep.graph.model import Graph, TensorType
 from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
 from omep.options import PROVIDER_NAME, Options
-from omep.planning.planner import PlannedRegion, plan_graph
+from omep.planning.jobs import PlannedRegion
+from omep.planning.planner import plan_graph
 from omep.provider import abi, library
-from omep.provider.creation import CPUS_KEY
+from omep.provider.epcontext import CPUS_KEY
 from omep.provider.epcontext.bundle import Bundle
 from omep.provider.epcontext.shim_note import ShimNote
 from omep.provider.graph_reader import Offer

@@ -52,6 +52,8 @@ typedef const char *text;
   F(289, ort_status, GetValueInfoName, (ort_object, text *))                                       \
   F(290, ort_status, GetValueInfoTypeInfo, (ort_object, ort_object *))                             \
   F(291, void *const *, GetModelEditorApi, (void))                                                 \
+  F(295, void, CreateKeyValuePairs, (ort_object *))                                                \
+  F(296, void, AddKeyValuePair, (ort_object, text, text))                                          \
   F(298, void, GetKeyValuePairs, (ort_object, const text **, const text **, size_t *))             \
   F(300, void, ReleaseKeyValuePairs, (ort_object))                                                 \
   F(307, int, HardwareDevice_Type, (ort_object))                                                   \

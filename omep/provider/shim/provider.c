@@ -109,7 +109,11 @@ static ort_status get_supported_devices(ort_ep_factory *factory, const ort_objec
   *supported_count = 0;
   for (size_t i = 0; i < count && room > 0; i++) {
     if (ort.HardwareDevice_Type(devices[i]) != ORT_DEVICE_CPU) continue;
-    ort_status status = ort.CreateEpDevice(factory, devices[i], NULL, NULL, supported);
+    ort_object options = NULL;
+    ort.CreateKeyValuePairs(&options);
+    ort.AddKeyValuePair(options, "_asked", "1"); /* See ASKED_KEY in creation.py. */
+    ort_status status = ort.CreateEpDevice(factory, devices[i], NULL, options, supported);
+    ort.ReleaseKeyValuePairs(options);
     *supported_count = !status;
     return status;
   }

@@ -8,24 +8,14 @@ from __future__ import annotations
 import os
 import sys
 
+from omep._forks import HoldForks
+from omep.session.enablement import VARIABLE, takes_every_session
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-
-VARIABLE = "OMEP_ENABLE"
-_own_sessions_spared = False
-
-
-def takes_every_session() -> bool:
-    return os.environ.get(VARIABLE, "").lower() == "all" and not _own_sessions_spared
-
-
-def spare_own_sessions() -> None:
-    """For omep's commands, whose reference sessions must stay ONNX Runtime's own."""
-    global _own_sessions_spared
-    _own_sessions_spared = True
 
 
 def enable() -> None:
@@ -38,17 +28,20 @@ def enable() -> None:
 def activate() -> None:
     import onnxruntime  # noqa: F401 (first, for the hook may call this function from within)
 
-    from omep.errors import CompilerNotFoundError
-    from omep.provider import plugin
-    from omep.session import patch as sessions
+    with HoldForks():
+        from omep.errors import CompilerNotFoundError
+        from omep.provider import plugin
+        from omep.session.opening import warn_unavailable
+        from omep.session.patch import patch_onnxruntime
 
-    sessions.patch_onnxruntime()
-    try:
-        plugin.register()
-    except CompilerNotFoundError:
-        return  # A compiled model needs none. Any other session will say that it is missing.
-    except Exception as error:
-        sessions.warn_unavailable(error)
+        try:
+            if error := patch_onnxruntime():
+                raise error
+            plugin.register()
+        except CompilerNotFoundError:
+            return  # A compiled model needs none. Any other session will say that it is missing.
+        except Exception as error:
+            warn_unavailable(error)
 
 
 def install() -> None:

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import mmap
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import onnxruntime
 
 from omep.compilers.interface import HostCall
-from omep.errors import OmepError
 from omep.graph.model import Array, Graph, Node
-from omep.options import PROVIDER_NAME
 from omep.provider import host_nodes
-from omep.session.patch import _choose_providers, _pair_up, patch_onnxruntime
+from omep.session.patch import model_rewriters, patch_onnxruntime
 from omep.torch._aten.calls import AtenCall
 from omep.torch._aten.names import ATEN_DOMAIN, CARRIER_SOURCE, CARRIER_TYPE
 
@@ -29,38 +23,9 @@ def init_aten_op_executor() -> None:
     with _lock:
         if _find_call not in host_nodes.finders:
             host_nodes.finders.append(_find_call)
-            patch_onnxruntime()
-            _wrap_session_creation()
-
-
-def _wrap_session_creation() -> None:
-    original = onnxruntime.InferenceSession._create_inference_session
-
-    @functools.wraps(original)
-    def create(session: Any, providers: Any, provider_options: Any, *args: Any, **kw: Any) -> None:
-        source = session._model_path, session._model_bytes
-        try:
-            content = _loadable(*source)
-        except OmepError:
-            session._enable_fallback = False
-            raise
-        pairs = _pair_up(providers, provider_options)
-        if content is None or pairs is None:
-            original(session, providers, provider_options, *args, **kw)
-            return
-        # A session that did not ask for the provider gets it for these nodes alone.
-        unasked = _choose_providers(session, providers, provider_options) is None
-        if unasked:
-            providers, provider_options = [(PROVIDER_NAME, {}), *pairs], None
-        token = host_nodes.only.set(unasked)
-        session._model_path, session._model_bytes = None, content
-        try:
-            original(session, providers, provider_options, *args, **kw)
-        finally:
-            session._model_path, session._model_bytes = source
-            host_nodes.only.reset(token)
-
-    onnxruntime.InferenceSession._create_inference_session = create
+            model_rewriters.append(_loadable)
+    if error := patch_onnxruntime():
+        raise error
 
 
 def _loadable(path: str | None, content: bytes | None) -> bytes | None:

@@ -17,8 +17,7 @@ from omep.errors import CompileError, CompilerNotFoundError
 from omep.graph.onnx_io import to_model
 from omep.native.process import run_tool
 from omep.native.toolchain import compile_object, link_library
-from omep.planning import planner as planning
-from omep.planning import tuning
+from omep.planning import planner, tuning
 from tests.support import ort_session
 
 
@@ -98,6 +97,6 @@ def use_double(monkeypatch, **behaviour):
             raise CompilerNotFoundError("the double has no onnx-mlir")
         return replace(double, pace=dict(options.kernel_choices).get("pace", ""))
 
-    for module in (planning, tuning, tournament):
+    for module in (planner, tuning, tournament):
         monkeypatch.setattr(module, "select_compiler", select)
     return double

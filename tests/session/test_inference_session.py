@@ -15,7 +15,6 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import omep
 from omep.errors import OptionError
-from omep.session.patch import report_of
 from tests import support
 from tests.provider import models
 from tests.provider.processes import run_python
@@ -64,7 +63,7 @@ def test_every_form_of_model_opens_in_silence(tmp_path, capfd, form):
 def test_options_arrive_and_leftover_nodes_cause_no_warning(capfd, door, arguments):
     omep.enable()
     session = door.InferenceSession(BYTES, **arguments)
-    (left,) = report_of(session).left_on_ort
+    (left,) = omep.report_of(session).left_on_ort
     assert (left.op_type, "exclude_ops" in left.reason) == ("Softmax", True)
     assert capfd.readouterr() == ("", "")
 
@@ -216,11 +215,19 @@ def test_a_warm_start_imports_nothing_heavy_and_starts_no_process(tmp_path, sess
 
     shim_bytes(None)  # An earlier test may have loaded the shim from a cache of its own.
     output, errors = run_python(code, models.save(tmp_path))
-    assert not {"onnx", "onnx_ir", "rich", "torch", "google.protobuf"} & set(output.split())
+    assert not {"onnx", "onnx_ir", "loky", "tqdm", "torch", "google.protobuf"} & set(output.split())
     assert not errors
 
 
 class TestPickling:
+    def test_what_release_0_1_pickled_still_opens(self):
+        """The fixture is ``models.classifier`` with Softmax excluded. Never write it again."""
+        session = pickle.loads((Path(__file__).parent / "fixtures/session-1.pickle").read_bytes())
+        assert session.report().compiled_nodes == 3
+        assert session.get_session_options().intra_op_num_threads == 3
+        feed = models.feed()
+        support.assert_same_outputs(session.run(None, feed), models.expected(feed))
+
     def test_options_and_settings_travel(self):
         session = support.provider_session(BYTES, threads=3, optimize=False, exclude_ops="Softmax")
         copy = pickle.loads(pickle.dumps(session))

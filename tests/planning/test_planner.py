@@ -16,11 +16,10 @@ from omep.native.cache import open_cache
 from omep.native.process import run_tool
 from omep.options import Options
 from omep.partition import limits
-from omep.planning import bisection as recovery
-from omep.planning import jobs as building
+from omep.planning import bisection, jobs
 from omep.planning.planner import plan_graph
 from tests import support
-from tests.provider.planning_double import CompilerDouble, use_double
+from tests.planning.doubles import CompilerDouble, use_double
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +113,7 @@ def test_a_hanging_node_is_found_and_tried_again_only_with_more_time(monkeypatch
 
 
 def test_the_search_is_bounded(monkeypatch):
-    monkeypatch.setattr(recovery, "_MOST_ATTEMPTS", 4)
+    monkeypatch.setattr(bisection, "_MOST_ATTEMPTS", 4)
     double = use_double(monkeypatch, largest_region=0)
     with pytest.warns(OmepWarning):
         report = checked_report(chain("Abs Neg Cos Tanh Relu Sin Exp " * 9))
@@ -167,6 +166,25 @@ def test_a_miss_says_what_changed(monkeypatch):
     assert reason((3, 4), exclude_ops="Neg") == "the option exclude_ops changed"
 
 
+def test_exclude_ops_takes_any_case_and_warns_of_what_is_no_op_type(monkeypatch):
+    use_double(monkeypatch)
+    with warnings.catch_warnings(action="error"):
+        assert placed(checked_report(chain("Abs Neg"), exclude_ops="NEG,matmul")) == ["Abs"]
+    for _ in ("cold", "warm"):
+        with pytest.warns(
+            OmepWarning, match="'Sofmax', which is no op type. Did you mean 'Softmax'"
+        ):
+            assert placed(checked_report(chain("Abs Neg"), exclude_ops="Sofmax")) == ["Abs Neg"]
+
+
+def test_flags_for_onnx_mlir_that_nothing_reads_are_a_warning(monkeypatch):
+    monkeypatch.setattr(CompilerDouble, "name", "embedded")
+    use_double(monkeypatch)
+    with pytest.warns(OmepWarning, match="Set compiler=onnx-mlir"):
+        report = checked_report(chain("Abs"), compiler="auto", compile_options="-O3")
+    assert "compile_options" in report.notes[0]
+
+
 def test_dump_dir_gets_good_and_failed_regions(monkeypatch, tmp_path):
     use_double(monkeypatch, fails_on=("Sin",))
     with pytest.warns(OmepWarning):
@@ -190,7 +208,7 @@ def test_a_graph_past_the_limits_is_not_even_surveyed():
 
 
 def test_ctrl_c_stops_compilers_that_run_side_by_side(monkeypatch):
-    monkeypatch.setattr(building, "usable_cores", lambda: 2)
+    monkeypatch.setattr(jobs, "usable_cores", lambda: 2)
     both_started = threading.Barrier(
         2, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT), timeout=100
     )
@@ -210,7 +228,7 @@ def test_ctrl_c_stops_compilers_that_run_side_by_side(monkeypatch):
     finally:
         signal.signal(signal.SIGINT, usual)
     assert not [t for t in threading.enumerate() if t.name.startswith("omep-compile")]
-    assert {path.suffix for path in open_cache(None).root.glob("*/*/*")} == {".lock"}
+    assert {path.suffix for path in open_cache(None).root.glob("region/*/*")} == {".lock"}
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -18,7 +18,7 @@ from tests.provider import models
 from tests.provider.processes import run_python
 from tests.support import node, random
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def write(folder, model=None, embed=True, config=(), **options):
@@ -101,6 +101,12 @@ def test_regions_around_nodes_on_ort_share_weights_with_them(tmp_path, embed):
     support.assert_same_outputs(session.run(None, feed), wanted, atol=1e-4)
 
 
+def test_where_the_provider_cannot_load_the_error_names_the_cause(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.24.4")
+    with pytest.raises(CompiledModelError, match=r"compiled ahead.*too old"):
+        trusted(FIXTURES / "format-1.onnx")
+
+
 def test_without_trust_nothing_is_unpacked_or_loaded(tmp_path):
     path = write(tmp_path)
     with pytest.raises(CompiledModelError, match="trust_compiled_model"):
@@ -172,7 +178,7 @@ def test_the_file_of_code_must_be_found(tmp_path):
         trusted(path)
 
 
-@pytest.mark.parametrize("name", ["format-1.onnx"])
+@pytest.mark.parametrize("name", ["format-1.onnx", "format-1-external.onnx"])
 def test_what_earlier_releases_wrote_still_opens(name):
     """Each fixture is ``models.classifier`` for portable x86-64 and Arm. Never write one again."""
     if host_cpu().arch not in ("x86_64", "aarch64"):
