@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 import re
+import warnings
 from dataclasses import dataclass, field
 
 from omep.errors import OptionError
@@ -145,5 +146,6 @@ def usable_cores() -> int:
     """How many compilers can run at once, within the affinity and a container's CPU quota."""
     import loky  # A warm start never asks, and need not wait for the import.
 
+    warnings.filterwarnings("ignore", category=EncodingWarning, module="loky")
     count: int = loky.cpu_count()
     return count
