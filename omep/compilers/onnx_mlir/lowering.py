@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omep.compilers.interface import UNKNOWN_RANK, Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
+from omep.compilers.onnx_mlir.guard import RefusalError
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
-from omep.compilers.onnx_mlir.program import GIVEN, Program, Step, Value
+from omep.compilers.onnx_mlir.program import GIVEN, Program, StagedNode, Value
 from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
-from omep.compilers.onnx_mlir.sizes import RefusalError
 from omep.graph.inference import ShapeInference
 from omep.graph.links import values_read
 from omep.graph.model import Graph, Node, TensorType
+from omep.graph.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,11 @@ class _Reader:
 def survey(graph: Graph) -> Survey:
     reader, refusals, types = _Reader(graph), {}, {}
     for position, node in enumerate(graph.nodes):
-        known = reader.program.guard.equality_count
+        known = reader.program.guard.equalities
         try:
             reader.read(node)
         except RefusalError as refusal:
-            reader.program.guard.forget_equalities(known)
+            reader.program.guard.equalities = known
             reader.pass_over(node)
             refusals[position] = str(refusal)
     for position, node in enumerate(graph.nodes):
@@ -126,10 +128,9 @@ def _stage(program: Program, stage: int) -> Stage:
         for value in outputs
         for axis, size in enumerate(value.shape)
     ]
-    guard.stages[stage] += [
-        f"result->shapes[{i}] = {guard.text(n)};" for i, n in enumerate(foreseen)
-    ]
-    needed, steps = set(outputs), list[Step]()
+    for index, text in enumerate(map(guard.text, foreseen)):
+        guard.stages[stage].append(f"result->shapes[{index}] = {text};")
+    needed, steps = set(outputs), list[StagedNode]()
     for step in reversed(program.steps):
         if step.stage == stage and needed.intersection(step.outputs):
             steps.append(step)
@@ -142,7 +143,7 @@ def _stage(program: Program, stage: int) -> Stage:
         program.slot(value)
     made = [value for step in steps for value in step.outputs if value]
     types = {value.name: program.type_of(value) for value in made}
-    types.update({value.name: _input_type(program, value) for value in inputs})
+    types.update(_input_types(program, inputs))
     names = [tuple(value.name for value in values) for values in (inputs, outputs)]
     graph = Graph(
         tuple(map(_node, steps)), names[0], names[1], types, constants, {"": TARGET_OPSET}
@@ -150,21 +151,18 @@ def _stage(program: Program, stage: int) -> Stage:
     return Stage(graph, inputs, outputs)
 
 
-def _input_type(program: Program, value: Value) -> TensorType:
+def _input_types(program: Program, inputs: Sequence[Value]) -> dict[str, TensorType]:
     """onnx-mlir takes sizes of one name to be equal, so only proven ones share a name."""
-    sizes = [program.guard.resolve(size) for size in value.shape]
-    return TensorType(
-        value.dtype,
-        tuple(
-            size
-            if isinstance(size, int)
-            else "_".join(map(str, ("n", size.factor, *size.variables)))
-            for size in sizes
-        ),
-    )
+    names: dict[Size, str] = {}
+
+    def declared(size: Size) -> int | str:
+        size = program.guard.resolve(size)
+        return size if isinstance(size, int) else names.setdefault(size, f"n{len(names)}")
+
+    return {v.name: TensorType(v.dtype, tuple(map(declared, v.shape))) for v in inputs}
 
 
-def _node(step: Step) -> Node:
+def _node(step: StagedNode) -> Node:
     inputs = [
         "" if v is None else v.name if v.constant is None else f"c{v.name}" for v in step.inputs
     ]

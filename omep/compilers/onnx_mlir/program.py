@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from omep.compilers.onnx_mlir.sizes import Guard, Size
+from omep.compilers.onnx_mlir.guard import Guard, from_c
+from omep.graph import symbolic as sym
 from omep.graph.model import Array, DType, TensorType
+from omep.graph.symbolic import Size
 
 Shape = tuple[Size, ...]
 #: The stage of a value that is there from the start.
@@ -42,7 +44,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Step:
+class StagedNode:
     """A node at the opset that onnx-mlir is given."""
 
     op_type: str
@@ -55,7 +57,7 @@ class Step:
 @dataclass
 class Program:
     guard: Guard = field(default_factory=Guard)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StagedNode] = field(default_factory=list)
     #: The values that the adapter holds, by their places in its table. Inputs come first.
     slots: dict[Value, int] = field(default_factory=dict)
     _value_count: int = 0
@@ -100,9 +102,7 @@ class Program:
         """Set the shape, reading the sizes that are ``None`` from the tensor itself."""
         value.measured_axes = tuple(axis for axis, size in enumerate(shape) if size is None)
         value.shape = tuple(
-            self.guard.define(f"{self.tensor(value)}.shape[{axis}]", natural=True)
-            if size is None
-            else size
+            from_c(f"{self.tensor(value)}.shape[{axis}]") if size is None else size
             for axis, size in enumerate(shape)
         )
 
@@ -141,7 +141,9 @@ class Program:
             reads = (
                 f"integer_at(&{tensor}, {value.dtype.value}, {i})" for i in range(math.prod(shape))
             )
-            sizes = [self.guard.define(read, natural=False) for read in reads]
+            sizes = [from_c(read, signed=True) for read in reads]
+            if value.dtype == DType.BOOL:
+                sizes = [sym.unequal(size, 0) for size in sizes]
             value.elements = np.array(sizes, object).reshape(shape)
         return value.elements
 

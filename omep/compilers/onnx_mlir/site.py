@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from omep.compilers.onnx_mlir.program import Program, Shape, Step, Value
-from omep.compilers.onnx_mlir.sizes import Guard, RefusalError, Size
+from omep.compilers.onnx_mlir.guard import Guard, RefusalError, at_most
+from omep.compilers.onnx_mlir.program import Program, Shape, StagedNode, Value
+from omep.graph import symbolic as sym
 from omep.graph.model import Array, DType
+from omep.graph.symbolic import Size
 
 FLOAT32 = frozenset({DType.FLOAT32})
 FLOATS = FLOAT32 | {DType.FLOAT64}
@@ -28,7 +30,7 @@ Rule = Callable[["Site"], Value | Sequence[Value | None]]
 
 
 @dataclass(frozen=True)
-class Row:
+class Support:
     rule: Rule
     #: The first opset whose form of the operator is taken.
     since: int
@@ -39,7 +41,7 @@ class Row:
     limits: str
 
 
-TABLE: dict[str, Row] = {}
+TABLE: dict[str, Support] = {}
 
 
 def takes(
@@ -48,7 +50,7 @@ def takes(
     """Enter the operators, separated by spaces, in the table."""
 
     def enter(rule: Rule) -> Rule:
-        TABLE.update(dict.fromkeys(op_types.split(), Row(rule, since, types, typed, limits)))
+        TABLE.update(dict.fromkeys(op_types.split(), Support(rule, since, types, typed, limits)))
         return rule
 
     return enter
@@ -155,7 +157,8 @@ class Site:
     def require_within(self, position: int, ranges: Sequence[tuple[Size, Size]]) -> None:
         """Integer ``i`` of the input must lie in the half-open range ``i % len(ranges)``."""
         guard, value, problem = self.guard, self[position], "an index is out of range"
-        static = [size for pair in ranges for size in pair if isinstance(guard.resolve(size), int)]
+        ranges = [(guard.resolve(low), guard.resolve(high)) for low, high in ranges]
+        static = [size for pair in ranges for size in pair if isinstance(size, int)]
         is_proven = value.bounds is not None and len(static) == 2 * len(ranges)
         extremes: list[Sequence[Size]] | None = None
         if value.constant is not None:
@@ -164,7 +167,7 @@ class Site:
         elif self.program.is_at_hand(value) and value.stage == self.program.stage:
             extremes = [list(c) for c in self.program.elements(value).reshape(-1, len(ranges)).T]
         elif is_proven and all(
-            guard.less(bound, low) == 0 and guard.less(bound, high) == 1
+            sym.less(bound, low) == 0 and sym.less(bound, high) == 1
             for bound in value.bounds or ()
             for low, high in ranges
         ):
@@ -176,7 +179,7 @@ class Site:
             return
         for (low, high), indices in zip(ranges, extremes, strict=True):
             for index in indices:
-                inside = guard.times(guard.at_most(low, index), guard.less(index, high))
+                inside = at_most(low, index) * sym.less(index, high)
                 guard.require_argument(inside, problem)
 
     def outputs(self, *types: tuple[DType, Sequence[Size | None]]) -> list[Value | None]:
@@ -187,7 +190,7 @@ class Site:
             program.value(dtype, (), program.stage) if wanted else None
             for (dtype, _), wanted in zip(types, self.wanted, strict=False)
         ]
-        step = Step(
+        step = StagedNode(
             self.op_type, tuple(self.inputs), tuple(values), dict(self.attributes), program.stage
         )
         program.steps.append(step)

@@ -41,12 +41,15 @@ static double memory_bytes(void);
 #define LIMIT(condition, text) \
   if (!(condition) && !result->message) result->message = (text)
 
-static inline int64_t equal(int64_t a, int64_t b) { return a == b; }
-static inline int64_t less(int64_t a, int64_t b) { return a < b; }
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
-static inline int64_t quotient(int64_t a, int64_t b) { return b == -1 ? -a : b ? a / b : 0; }
-static inline int64_t as_int32(int64_t a) { return (int32_t)a; }
+static inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t maximum(int64_t a, int64_t b) { return a < b ? b : a; }
+
+/* Neither division traps, for a size may be computed before its divisor is checked. */
+static inline int64_t truncdiv(int64_t a, int64_t b) { return b == -1 ? -a : b ? a / b : 0; }
+static inline int64_t floordiv(int64_t a, int64_t b) {
+  int64_t quotient = truncdiv(a, b);
+  return quotient - (b && quotient * b != a && (a < 0) != (b < 0));
+}
 
 static inline int64_t element_count(const omep_tensor *tensor) {
   int64_t count = 1;

@@ -7,9 +7,10 @@ the conditions on shapes that its code relies on. ``tools/check_onnx_mlir.py`` t
 from omep.compilers.onnx_mlir.operators import (
     elementwise,
     indexing,
-    layers,
+    matmul,
     movement,
-    products,
+    normalization,
+    recurrent,
     reductions,
     windows,
 )
@@ -17,9 +18,10 @@ from omep.compilers.onnx_mlir.operators import (
 __all__ = [
     "elementwise",
     "indexing",
-    "layers",
+    "matmul",
     "movement",
-    "products",
+    "normalization",
+    "recurrent",
     "reductions",
     "windows",
 ]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
 
+from omep.compilers.onnx_mlir.guard import at_most, from_c
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import (
     ANY,
@@ -22,27 +24,28 @@ from omep.compilers.onnx_mlir.site import (
     refuse_if,
     takes,
 )
-from omep.compilers.onnx_mlir.sizes import Guard, Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 #: What the guard computes when the operands are sizes.
 _ON_SIZES: dict[str, Callable[..., Size]] = {
-    "Add": Guard.plus,
-    "Sub": Guard.minus,
-    "Mul": Guard.times,
-    "Div": Guard.quotient,
-    "Min": Guard.smaller,
-    "Max": Guard.larger,
-    "Neg": lambda guard, a: guard.times(-1, a),
-    "Not": Guard.negation,
-    "And": Guard.times,
-    "Or": Guard.either,
-    "Where": Guard.choose,
-    "Equal": Guard.equal,
-    "Less": Guard.less,
-    "LessOrEqual": Guard.at_most,
-    "Greater": lambda guard, a, b: guard.less(b, a),
-    "GreaterOrEqual": lambda guard, a, b: guard.at_most(b, a),
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": sym.truncdiv,
+    "Min": sym.minimum,
+    "Max": sym.maximum,
+    "Neg": operator.neg,
+    "Not": lambda a: 1 - a,
+    "And": operator.mul,
+    "Or": sym.either,
+    "Where": sym.select,
+    "Equal": sym.equal,
+    "Less": sym.less,
+    "LessOrEqual": at_most,
+    "Greater": lambda a, b: sym.less(b, a),
+    "GreaterOrEqual": lambda a, b: at_most(b, a),
 }
 
 
@@ -50,8 +53,8 @@ def _apply(site: Site, dtype: DType | None = None) -> Value:
     result = site.output(site.broadcast(value.shape for value in site.present), dtype)
     if site.op_type not in _ON_SIZES or result.dtype == DType.INT32:
         return result
-    on_sizes = functools.partial(_ON_SIZES[site.op_type], site.guard)
-    return site.follow(result, np.frompyfunc(on_sizes, len(site.present), 1), *site.present)
+    on_sizes = np.frompyfunc(_ON_SIZES[site.op_type], len(site.present), 1)
+    return site.follow(result, on_sizes, *site.present)
 
 
 @takes("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh", FLOATS)
@@ -115,7 +118,7 @@ def divide(site: Site) -> Value:
             refuse_if(not divisor.constant.all(), problem)
         elif program.is_at_hand(divisor):
             for size in site.sizes(1, "divisor"):
-                site.guard.require(site.guard.negation(site.guard.equal(size, 0)), problem)
+                site.guard.require(sym.unequal(size, 0), problem)
         else:
             tensor = f"&{program.tensor(divisor)}, {divisor.dtype.value}"
             site.guard.check("REQUIRE", f"!has_zero({tensor})", problem)
@@ -130,7 +133,7 @@ def power(site: Site) -> Value:
 
 
 @takes("PRelu", FLOATS)
-def parametric_relu(site: Site) -> Value:
+def prelu(site: Site) -> Value:
     x, zero = site[0], site.literal(0, site[0].dtype)
     return site.emit("Where", site.emit("Less", x, zero), site.emit("Mul", x, site[1]), x)
 
@@ -167,7 +170,7 @@ def clip(site: Site) -> Value:
     result = site[0]
     for position, op_type in ((1, "Max"), (2, "Min")):
         if (bound := site.optional(position)) is not None:
-            site.guard.require_equal(site.guard.times(*bound.shape), 1, "a bound is no scalar")
+            site.guard.require_equal(sym.product(bound.shape), 1, "a bound is no scalar")
             result = site.emit(op_type, result, site.emit("Reshape", bound, site.literal([])))
     return result
 
@@ -190,8 +193,12 @@ def cast(site: Site) -> Value:
 
     def convert(size: Size) -> Size:
         if target == DType.BOOL:
-            return guard.negation(guard.equal(size, 0))
-        return guard.call("as_int32", size) if target == DType.INT32 else size
+            return sym.unequal(size, 0)
+        if target != DType.INT32:
+            return size
+        if isinstance(size := guard.resolve(size), int):
+            return (size + 2**31) % 2**32 - 2**31
+        return from_c(f"(int32_t)({guard.text(size)})", signed=True)
 
     if target == DType.INT64 and x.dtype in INDICES:
         result.bounds = x.bounds
@@ -214,8 +221,8 @@ def dropout(site: Site) -> Value:
 def require_scalars(site: Site, *positions: int) -> None:
     for position in positions:
         if (value := site.optional(position)) is not None:
-            count = site.guard.resolve(site.guard.times(*value.shape))
-            refuse_if(count != 1, "onnx-mlir quantises only by whole tensors")
+            count = site.guard.resolve(sym.product(value.shape))
+            refuse_if(count != 1, "onnx-mlir quantizes only by whole tensors")
             site[position] = site.emit("Reshape", value, site.literal([]))
 
 
@@ -226,7 +233,7 @@ def quantize(site: Site) -> Value:
     require_scalars(site, 1, 2)
     if site.optional(2) is None:
         site[2] = site.literal(0, DType.UINT8)
-    refuse_if(site[2].dtype not in BYTES, "onnx-mlir quantises only to 8 bits")
+    refuse_if(site[2].dtype not in BYTES, "onnx-mlir quantizes only to 8 bits")
     site.attributes.clear()
     return site.output(site[0].shape, site[2].dtype)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from omep.compilers.onnx_mlir.guard import at_most
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import (
     ANY,
@@ -19,12 +20,13 @@ from omep.compilers.onnx_mlir.site import (
     refuse_if,
     takes,
 )
-from omep.compilers.onnx_mlir.sizes import Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 
 def _require_indices(site: Site, sizes: Sequence[Size]) -> None:
-    site.require_within(1, [(site.guard.times(-1, size), size) for size in sizes])
+    site.require_within(1, [(-size, size) for size in sizes])
 
 
 def _count_from_front(site: Site, axes: Sequence[int]) -> None:
@@ -52,7 +54,7 @@ def _require_elements(site: Site) -> None:
     refuse_if(data.rank != indices.rank, "the data and the indices differ in rank")
     for i, (size, reach) in enumerate(zip(data.shape, indices.shape, strict=True)):
         if i != axis:
-            site.guard.require(site.guard.at_most(reach, size), "the indices outgrow the data")
+            site.guard.require(at_most(reach, size), "the indices outgrow the data")
     _require_indices(site, [data.shape[axis]])
 
 
@@ -118,7 +120,7 @@ def reverse_sequence(site: Site) -> Value:
     x = site[0]
     time, batch = site.axis(site.get("time_axis", 0)), site.axis(site.get("batch_axis", 1))
     site.require_shape(1, [x.shape[batch]], "list of lengths")
-    site.require_within(1, [(0, site.guard.plus(x.shape[time], 1))])
+    site.require_within(1, [(0, x.shape[time] + 1)])
     return site.output(x.shape)
 
 
@@ -129,8 +131,8 @@ def top_k(site: Site) -> list[Value | None]:
     guard, axis, shape = site.guard, site.own_axis(-1), list(site[0].shape)
     site.require_shape(1, [1], "k")
     k = site.sizes(1, "k")[0]
-    guard.require(guard.times(guard.at_most(0, k), guard.at_most(k, shape[axis])), "k does not fit")
-    shape[axis] = guard.as_natural(k)
+    guard.require(at_most(0, k) * at_most(k, shape[axis]), "k does not fit")
+    shape[axis] = sym.maximum(k, 0)
     return site.outputs((site[0].dtype, shape), (DType.INT64, shape))
 
 
@@ -173,5 +175,5 @@ def non_max_suppression(site: Site) -> Value:
     site[3] = site.literal([np.nextafter(overlap, np.float32(2))], DType.FLOAT32)
     if (least_score := site.optional(4)) is not None:
         site[4] = site.emit("Reshape", least_score, site.literal([1]))
-    site.guard.limit(site.guard.less(0, boxes.shape[1]), "suppress among no boxes")
+    site.guard.limit(sym.less(0, boxes.shape[1]), "suppress among no boxes")
     return site.output([None, 3], DType.INT64)

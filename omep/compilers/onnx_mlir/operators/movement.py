@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from omep.compilers.onnx_mlir.guard import at_most, step_count
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import ANY, INDICES, NUMBERS, Site, refuse_if, takes
-from omep.compilers.onnx_mlir.sizes import Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 
 def _moved(site: Site, shape: Sequence[Size], move: Callable[..., Any] = np.asarray) -> Value:
@@ -21,8 +23,8 @@ def _moved(site: Site, shape: Sequence[Size], move: Callable[..., Any] = np.asar
 
 
 def _natural(site: Site, size: Size, what: str) -> Size:
-    site.guard.require(site.guard.at_most(0, size), f"{what} is negative")
-    return site.guard.as_natural(size)
+    site.guard.require(at_most(0, size), f"{what} is negative")
+    return sym.maximum(size, 0)
 
 
 @takes("Shape", ANY)
@@ -38,7 +40,7 @@ def shape_of(site: Site) -> Value:
 @takes("Size", ANY)
 def size_of(site: Site) -> Value:
     result = site.output([], DType.INT64)
-    site.program.track(result, np.array(site.guard.times(*site[0].shape), object))
+    site.program.track(result, np.array(sym.product(site[0].shape), object))
     return result
 
 
@@ -48,32 +50,30 @@ def reshape(site: Site) -> Value:
     zero_copies = not site.attributes.pop("allowzero", 0)
     problem = "the input cannot be reshaped to the requested shape"
     sizes: list[Size] = []
-    is_open = [guard.equal(target, -1) for target in targets]
+    is_open = [sym.equal(target, -1) for target in targets]
     for axis, target in enumerate(targets):
-        guard.require(guard.at_most(-1, target), problem)
-        is_zero = guard.equal(target, 0)
+        guard.require(at_most(-1, target), problem)
+        is_zero = sym.equal(target, 0)
         if axis >= x.rank:
-            (guard.require if zero_copies else guard.limit)(guard.negation(is_zero), "reshape to 0")
+            (guard.require if zero_copies else guard.limit)(1 - is_zero, "reshape to 0")
         elif zero_copies and (target == 0 or not guard.is_natural(target)):
-            target = guard.choose(is_zero, x.shape[axis], target)
+            target = sym.select(is_zero, x.shape[axis], target)
         else:
             # Taking a size as it stands keeps it equal to its source for the later nodes.
-            agrees = guard.either(guard.negation(is_zero), guard.equal(x.shape[axis], 0))
+            agrees = sym.either(1 - is_zero, sym.equal(x.shape[axis], 0))
             (guard.require if zero_copies else guard.limit)(agrees, "reshape to 0")
-        sizes.append(guard.as_natural(guard.choose(is_open[axis], 1, target)))
+        sizes.append(sym.maximum(sym.select(is_open[axis], 1, target), 0))
     guard.require_room(sizes, 1)
-    open_count: Size = 0
-    for flag in is_open:
-        open_count = guard.plus(open_count, flag)
-    guard.require(guard.at_most(open_count, 1), problem)
-    count, closed = guard.times(*x.shape), guard.times(*sizes)
-    guard.require(guard.either(guard.negation(open_count), guard.less(0, closed)), problem)
+    open_count: Size = sum(is_open)
+    guard.require(at_most(open_count, 1), problem)
+    count, closed = sym.product(x.shape), sym.product(sizes)
+    guard.require(sym.either(sym.equal(open_count, 0), sym.less(0, closed)), problem)
     if site[1].constant is None:
         # It works out what -1 stands for, needed or not, which divides by zero.
-        guard.limit(guard.less(0, closed), "reshape an empty tensor to a computed shape")
-    rest = guard.quotient(count, closed) if open_count != 0 else 1
-    shape = [guard.choose(flag, rest, size) for flag, size in zip(is_open, sizes, strict=True)]
-    guard.require_equal(count, guard.times(*shape), problem)
+        guard.limit(sym.less(0, closed), "reshape an empty tensor to a computed shape")
+    rest = sym.truncdiv(count, closed) if open_count != 0 else 1
+    shape = [sym.select(flag, rest, size) for flag, size in zip(is_open, sizes, strict=True)]
+    guard.require_equal(count, sym.product(shape), problem)
     if len(shape) == x.rank and all(map(guard.same, shape, x.shape)):
         return x
     return _moved(site, shape)
@@ -83,7 +83,7 @@ def reshape(site: Site) -> Value:
 def flatten(site: Site) -> Value:
     x, axis = site[0], site.get("axis", 1)
     axis = site.attributes["axis"] = axis if axis == x.rank else site.axis(axis)
-    return _moved(site, [site.guard.times(*x.shape[:axis]), site.guard.times(*x.shape[axis:])])
+    return _moved(site, [sym.product(x.shape[:axis]), sym.product(x.shape[axis:])])
 
 
 @takes("Squeeze", ANY, limits="constant axes")
@@ -128,7 +128,7 @@ def concatenate(site: Site) -> Value:
         refuse_if(x.rank != len(shape), "the inputs differ in rank")
         for i, size in enumerate(x.shape):
             if i == axis:
-                shape[i] = guard.plus(shape[i], size)
+                shape[i] = shape[i] + size
             else:
                 shape[i] = guard.require_equal(shape[i], size, "the inputs differ in shape")
     return site.follow(site.output(shape), lambda *a: np.concatenate(a, axis), *site.present)
@@ -142,21 +142,26 @@ def split(site: Site) -> list[Value | None]:
     if site.optional(1) is not None:
         lengths = [_natural(site, size, "a length") for size in site.sizes(1, "split")]
         refuse_if(len(lengths) != count, problem)
-        guard.require_equal(whole, list(itertools.accumulate(lengths, guard.plus))[-1], problem)
+        guard.require_equal(whole, sum(lengths), problem)
         parts = [site.emit("Gather", site[1], site.literal([i])) for i in range(count)]
     else:
         rounded_up = site.emit("Add", site.dimensions(x, [axis]), site.literal([count - 1]))
         parts = [site.emit("Div", rounded_up, site.literal([count]))] * count
         length = site.program.elements(parts[0])[0]
         if site.get("num_outputs"):
-            guard.require(guard.less(guard.times(length, count - 1), whole), problem)
+            guard.require(sym.less(length * (count - 1), whole), problem)
         else:
-            guard.require(guard.equal(guard.times(length, count), whole), problem)
+            guard.require(sym.equal(length * count, whole), problem)
     ends = list(itertools.accumulate(parts, lambda a, b: site.emit("Add", a, b)))
     return [
         site.emit("Slice", x, start, end, site.literal([axis]))
         for start, end in zip([site.literal([0]), *ends], ends, strict=False)
     ]
+
+
+def _clamped(index: Size, low: int, high: Size) -> Size:
+    # The largest int64 is how exporters say "to the end".
+    return high if index == 2**63 - 1 else sym.minimum(sym.maximum(index, low), high)
 
 
 @takes("Slice", ANY, limits="constant axes and steps")
@@ -174,17 +179,15 @@ def take_slice(site: Site) -> Value:
     shape = list(x.shape)
     picks: list[Any] = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[axis]
-        first, last = (guard.choose(guard.less(i, 0), guard.plus(i, size), i) for i in (start, end))
+        size = guard.resolve(x.shape[axis])
+        first, last = (sym.select(sym.less(i, 0), i + size, i) for i in (start, end))
         if step > 0:
-            first, last = (guard.smaller(guard.larger(i, 0), size) for i in (first, last))
-            shape[axis] = guard.steps(guard.minus(last, first), step)
+            first, last = (_clamped(i, 0, size) for i in (first, last))
+            shape[axis] = step_count(last - first, step)
         else:
             refuse_if(end in (2**31 - 1, 2**63 - 1), "ORT and onnx-mlir read that end differently")
-            top = guard.minus(size, 1)
-            first = guard.smaller(guard.larger(first, 0), top)
-            last = guard.smaller(guard.larger(last, -1), top)
-            shape[axis] = guard.steps(guard.minus(first, last), min(-step, 2**62))
+            first, last = _clamped(first, 0, size - 1), _clamped(last, -1, size - 1)
+            shape[axis] = step_count(first - last, min(-step, 2**62))
         if isinstance(first, int) and isinstance(last, int):
             picks[axis] = slice(first, last if last >= 0 else None, step)
         else:
@@ -210,7 +213,7 @@ def tile(site: Site) -> Value:
     repeats = [_natural(site, size, "a repeat") for size in site.sizes(1, "repeats")]
     refuse_if(len(repeats) != site[0].rank, "the repeats do not match the rank")
     site.guard.require_room([*site[0].shape, *repeats], 1)
-    return site.output(list(map(site.guard.times, site[0].shape, repeats)))
+    return site.output([size * n for size, n in zip(site[0].shape, repeats, strict=True)])
 
 
 @takes("ConstantOfShape", frozenset({DType.INT64}), limits="the shape has a fixed length")
@@ -225,17 +228,17 @@ def arange(site: Site) -> Value:
     guard, step = site.guard, int(site.array(2, "step").item())
     refuse_if(step == 0, "the step is 0")
     start, end = site.sizes(0, "start")[0], site.sizes(1, "limit")[0]
-    distance = guard.minus(end, start) if step > 0 else guard.minus(start, end)
-    guard.limit(guard.at_most(0, distance), "make a range that ends before its start")
+    distance = end - start if step > 0 else start - end
+    guard.limit(at_most(0, distance), "make a range that ends before its start")
     site.inputs = [site.emit("Reshape", value, site.literal([])) for value in site.present]
-    return site.output([guard.steps(distance, abs(step))])
+    return site.output([step_count(distance, abs(step))])
 
 
 @takes("BlackmanWindow HammingWindow HannWindow", INDICES, limits="float32 results")
 def window_function(site: Site) -> Value:
     site.only("output_datatype", DType.FLOAT32.value)
     length = _natural(site, site.sizes(0, "size")[0], "the size")
-    site.guard.limit(site.guard.less(length, 2**31), "make so long a window")
+    site.guard.limit(sym.less(length, 2**31), "make so long a window")
     site[0] = site.emit("Cast", site[0], to=DType.INT32.value)
     return site.output([length], DType.FLOAT32)
 
@@ -249,7 +252,7 @@ def _cropped(site: Site, x: Value) -> Value:
     )
     starts, ends = emit("Neg", before), emit("Add", emit("Shape", x), after)
     for start, end in zip(*map(site.program.elements, (starts, ends)), strict=True):
-        site.guard.require(site.guard.at_most(start, end), "the pads take off more than there is")
+        site.guard.require(at_most(start, end), "the pads take off more than there is")
     return emit("Slice", x, starts, ends)
 
 
@@ -279,14 +282,14 @@ def pad(site: Site) -> Value:
         axis = position % x.rank
         if site.get("mode", "constant") != "constant":
             reach = amount if site.get("mode") == "reflect" else 0
-            fits = guard.either(guard.equal(amount, 0), guard.less(reach, x.shape[axis]))
+            fits = sym.either(sym.equal(amount, 0), sym.less(reach, x.shape[axis]))
             guard.require(fits, "the input is too small for the pads")
-        shape[axis] = guard.plus(shape[axis], amount)
+        shape[axis] = shape[axis] + amount
     return site.output([_natural(site, size, "a size") for size in shape])
 
 
 @takes("Trilu", ANY)
-def triangle(site: Site) -> Value:
+def trilu(site: Site) -> Value:
     refuse_if(site[0].rank < 2, "the input is no matrix")
     if (offset := site.optional(1)) is not None:
         site[1] = site.emit("Reshape", offset, site.literal([]))

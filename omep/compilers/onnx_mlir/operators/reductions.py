@@ -6,8 +6,9 @@ import numpy as np
 
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, WIDE, Site, refuse_if, takes
-from omep.compilers.onnx_mlir.sizes import Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 
 def _reduced(site: Site, axes: list[int]) -> list[Size]:
@@ -29,12 +30,12 @@ def reduce(site: Site) -> Value:
     site.attributes.pop("noop_with_empty_axes", None)
     refuse_if(x.rank == 0, "the input is a scalar")
     axes = site.axes(1)
-    count = guard.times(*(x.shape[axis] for axis in axes))
+    count = sym.product(x.shape[axis] for axis in axes)
     if site.op_type == "ReduceMean":
-        guard.limit(guard.less(0, count), "take the mean of nothing")
+        guard.limit(sym.less(0, count), "take the mean of nothing")
     result = site.output(_reduced(site, axes))
     if site.op_type == "ReduceProd" and x.rank == 1 and x.dtype == DType.INT64:
-        return site.follow(result, lambda sizes: np.array(guard.times(*sizes), object), x)
+        return site.follow(result, lambda sizes: np.array(sym.product(sizes), object), x)
     return result
 
 
@@ -42,7 +43,7 @@ def reduce(site: Site) -> Value:
 def arg_extreme(site: Site) -> Value:
     site.only("select_last_index", 0)
     axis = site.own_axis(0)
-    site.guard.require(site.guard.less(0, site[0].shape[axis]), "the axis is empty")
+    site.guard.require(sym.less(0, site[0].shape[axis]), "the axis is empty")
     return site.output(_reduced(site, [axis]), DType.INT64)
 
 
@@ -59,7 +60,7 @@ def along_axis(site: Site) -> Value:
 
 
 @takes("LpNormalization", FLOATS)
-def normalise_lengths(site: Site) -> Value:
+def lp_normalization(site: Site) -> Value:
     """Spelled out, because onnx-mlir's own divides a vector of zeros by 0."""
     site.only("p", 2, 1)
     x, zero = site[0], site.literal(0, site[0].dtype)
@@ -68,7 +69,7 @@ def normalise_lengths(site: Site) -> Value:
 
 
 @takes("MeanVarianceNormalization", FLOAT32, since=9)
-def normalise_moments(site: Site) -> Value:
+def mean_variance_normalization(site: Site) -> Value:
     site.attributes["axes"] = tuple(site.axis(axis) for axis in site.get("axes", (0, 2, 3)))
     return site.output(site[0].shape)
 

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from omep.compilers.onnx_mlir.guard import at_most, from_c, step_count
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, Site, refuse_if, takes
-from omep.compilers.onnx_mlir.sizes import Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 
 def _geometry(site: Site, kernel: Sequence[int]) -> list[tuple[Size, int, int, int]]:
     """The input's size, the window's reach, the stride and the padding, for each axis."""
     rank = len(kernel)
     refuse_if(rank < 1 or site[0].rank != rank + 2, "the input and the kernel differ in rank")
-    site.guard.limit(site.guard.less(0, site.guard.times(*site[0].shape)), "slide over nothing")
+    site.guard.limit(sym.less(0, sym.product(site[0].shape)), "slide over nothing")
     strides, dilations = (site.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads = site.get("pads") or [0] * 2 * rank
     if site.get("auto_pad", "NOTSET") != "NOTSET":
@@ -35,11 +37,11 @@ def _slid(site: Site, kernel: Sequence[int]) -> list[Size]:
     guard, sizes = site.guard, []
     for size, reach, stride, padding in _geometry(site, kernel):
         if site.get("auto_pad", "").startswith("SAME"):
-            sizes.append(guard.steps(size, stride))
+            sizes.append(step_count(size, stride))
             continue
-        room = guard.plus(size, padding - reach + 1)
-        guard.require_argument(guard.less(0, room), "the input is smaller than the window")
-        sizes.append(guard.steps(guard.plus(room, (stride - 1) * site.get("ceil_mode", 0)), stride))
+        room = size + padding - reach + 1
+        guard.require_argument(sym.less(0, room), "the input is smaller than the window")
+        sizes.append(step_count(room + (stride - 1) * site.get("ceil_mode", 0), stride))
     return sizes
 
 
@@ -52,7 +54,7 @@ def _kernel(site: Site) -> list[int]:
 
 
 @takes("Conv", FLOATS, limits="weights of a fixed shape")
-def convolve(site: Site) -> Value:
+def conv(site: Site) -> Value:
     filters, channels, *kernel = _kernel(site)
     plane, x = _slid(site, kernel), site[0]
     site.guard.require_equal(x.shape[1], channels * site.get("group", 1), "the channels differ")
@@ -61,7 +63,7 @@ def convolve(site: Site) -> Value:
 
 
 @takes("ConvTranspose", FLOAT32, limits="constant weights; explicit pads; no output_shape")
-def convolve_transposed(site: Site) -> Value:
+def conv_transpose(site: Site) -> Value:
     site.only("auto_pad", "NOTSET")
     site.only("output_shape", None)
     site.array(1, "weights")
@@ -72,9 +74,9 @@ def convolve_transposed(site: Site) -> Value:
     refuse_if(len(extras) != len(kernel), "the window is malformed")
     plane = []
     for (size, reach, stride, padding), extra in zip(_geometry(site, kernel), extras, strict=True):
-        grown = guard.plus(guard.times(size, stride), reach - stride - padding + extra)
-        guard.require(guard.times(guard.less(0, size), guard.less(0, grown)), "the result is empty")
-        plane.append(guard.as_natural(grown))
+        grown = size * stride + reach - stride - padding + extra
+        guard.require(sym.less(0, size) * sym.less(0, grown), "the result is empty")
+        plane.append(sym.maximum(grown, 0))
     guard.require_equal(x.shape[1], channels, "the channels differ")
     site.require_shape(2, [filters], "bias")
     return site.output([x.shape[0], filters, *plane])
@@ -97,7 +99,7 @@ def pool(site: Site) -> Value:
 
 
 @takes("GlobalAveragePool GlobalMaxPool", FLOATS)
-def pool_globally(site: Site) -> Value:
+def global_pool(site: Site) -> Value:
     refuse_if(site[0].rank < 3, "the input has too few axes")
     reduction = "ReduceMean" if site.op_type == "GlobalAveragePool" else "ReduceMax"
     return site.emit(reduction, site[0], site.literal(range(2, site[0].rank)))
@@ -130,15 +132,15 @@ def resize(site: Site) -> Value:
     if mapping == "half_pixel":
         # Otherwise a position may lie halfway between two pixels, which it rounds unreliably.
         is_whole = [
-            guard.same(guard.times(guard.quotient(after, before), before), after)
+            guard.same(sym.truncdiv(after, before) * before, after)
             for before, after in zip(x.shape, shape, strict=True)
         ]
         is_exact = sizes in site.present or not (site.array(2, "scales") % 1).any()
         refuse_if(not (all(is_whole) and is_exact), "half_pixel needs whole-number scales")
     for before, after in zip(x.shape, shape, strict=True):
-        guard.require(guard.at_most(0, after), "a size is negative")
-        guard.require(guard.either(guard.less(0, before), guard.equal(after, 0)), "no input")
-    return site.output([guard.as_natural(size) for size in shape])
+        guard.require(at_most(0, after), "a size is negative")
+        guard.require(sym.either(sym.less(0, before), sym.equal(after, 0)), "no input")
+    return site.output([sym.maximum(size, 0) for size in shape])
 
 
 def _scaled(site: Site, size: Size, scale: np.float32) -> Size:
@@ -146,13 +148,13 @@ def _scaled(site: Site, size: Size, scale: np.float32) -> Size:
     if isinstance(size, int):
         return int(np.float32(size) * scale)
     if scale == int(scale):
-        return site.guard.times(size, int(scale))
+        return size * int(scale)
     expression = f"(int64_t)((float)({site.guard.text(size)}) * {float(scale).hex()}f)"
-    return site.guard.define(expression, natural=True)
+    return from_c(expression)
 
 
 @takes("GridSample", FLOAT32, limits="2 or 3 axes of space; border padding")
-def sample_grid(site: Site) -> Value:
+def grid_sample(site: Site) -> Value:
     # With zeros, onnx-mlir reads outside the image first, and masks afterwards.
     padding = site.get("padding_mode", "zeros")
     refuse_if(padding != "border", f"onnx-mlir does not support padding_mode={padding}")
@@ -160,5 +162,5 @@ def sample_grid(site: Site) -> Value:
     refuse_if(x.rank not in (4, 5) or grid.dtype != DType.FLOAT32, "the input is no image")
     site.require_shape(1, [x.shape[0], *grid.shape[1:-1], x.rank - 2], "grid")
     refuse_if(grid.rank != x.rank, "the grid has the wrong shape")
-    guard.limit(guard.less(0, guard.times(*x.shape[2:])), "sample an empty image")
+    guard.limit(sym.less(0, sym.product(x.shape[2:])), "sample an empty image")
     return site.output([*x.shape[:2], *grid.shape[1:-1]])

@@ -1,11 +1,9 @@
-"""Normalisations and recurrent layers."""
+"""Normalizations."""
 
 from __future__ import annotations
 
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, Site, refuse_if, takes
-
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 def _require_channels(site: Site, least_rank: int) -> None:
@@ -17,7 +15,7 @@ def _require_channels(site: Site, least_rank: int) -> None:
 
 
 @takes("BatchNormalization", FLOATS, limits="no training")
-def batch_normalisation(site: Site) -> Value:
+def batch_normalization(site: Site) -> Value:
     site.only("training_mode", 0)
     site.attributes.pop("training_mode", None)
     _require_channels(site, 2)
@@ -25,13 +23,13 @@ def batch_normalisation(site: Site) -> Value:
 
 
 @takes("InstanceNormalization LRN", FLOAT32)
-def instance_normalisation(site: Site) -> Value:
+def instance_normalization(site: Site) -> Value:
     _require_channels(site, 3)
     return site.output(site[0].shape)
 
 
 @takes("GroupNormalization", FLOAT32, since=21, limits="a fixed number of channels")
-def group_normalisation(site: Site) -> Value:
+def group_normalization(site: Site) -> Value:
     """Spelled out, because onnx-mlir's own reads past the scale."""
     _require_channels(site, 3)
     x, groups, emit = site[0], site.get("num_groups"), site.emit
@@ -40,14 +38,14 @@ def group_normalisation(site: Site) -> Value:
     grouped = emit("Reshape", x, site.literal([0, groups, -1]))
     ones, zeros = (site.literal([number] * groups, x.dtype) for number in (1, 0))
     epsilon = site.get("epsilon", 1e-5)
-    normalised = emit("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon)
+    normalized = emit("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon)
     column = site.literal([channels] + [1] * (x.rank - 2))
     scale, bias = (emit("Reshape", site[position], column) for position in (1, 2))
-    return emit("Add", emit("Mul", emit("Reshape", normalised, emit("Shape", x)), scale), bias)
+    return emit("Add", emit("Mul", emit("Reshape", normalized, emit("Shape", x)), scale), bias)
 
 
-@takes("LayerNormalization", FLOAT32, limits="the scale and bias span the normalised axes")
-def layer_normalisation(site: Site) -> list[Value | None]:
+@takes("LayerNormalization", FLOAT32, limits="the scale and bias span the normalized axes")
+def layer_normalization(site: Site) -> list[Value | None]:
     site.only("stash_type", 1)
     x, axis = site[0], site.own_axis(-1)
     for size, own in zip(reversed(x.shape), reversed(site[1].shape), strict=False):
@@ -60,7 +58,7 @@ def layer_normalisation(site: Site) -> list[Value | None]:
 
 
 @takes("RMSNormalization", FLOAT32, since=23)
-def root_mean_square_normalisation(site: Site) -> Value:
+def rms_normalization(site: Site) -> Value:
     """onnx-mlir recognises these nodes, and fuses them."""
     site.only("stash_type", 1)
     x, emit = site[0], site.emit
@@ -68,29 +66,3 @@ def root_mean_square_normalisation(site: Site) -> Value:
     mean = emit("ReduceMean", emit("Mul", x, x), site.literal(range(site.own_axis(-1), x.rank)))
     root = emit("Sqrt", emit("Add", mean, site.literal(site.get("epsilon", 1e-5), x.dtype)))
     return emit("Mul", emit("Div", x, root), site[1])
-
-
-@takes("RNN GRU LSTM", FLOAT32, limits="constant weights; time first; no lengths and no clip")
-def recurrent(site: Site) -> list[Value | None]:
-    site.only("layout", 0)
-    site.only("clip", None)
-    site.only("input_forget", 0)
-    refuse_if(site.optional(4), "omep cannot check onnx-mlir's use of sequence lengths")
-    refuse_if(site[0].rank != 3, "the input's rank is not 3")
-    steps, batch, features = site[0].shape
-    hidden = site.attributes["hidden_size"] = site.array(2, "weights").shape[-1]
-    ways = 2 if site.get("direction") == "bidirectional" else 1
-    gates = _GATES[site.op_type] * hidden
-    weights = {1: [gates, features], 2: [gates, hidden], 3: [2 * gates], 7: [3 * hidden]}
-    for position, shape in weights.items():
-        if site.optional(position) is not None:
-            site.array(position, "weights")
-            site.require_shape(position, [ways, *shape], "tensor of weights")
-    state = [ways, batch, hidden]
-    site.require_shape(5, state, "initial state")
-    site.require_shape(6, state, "initial cell")
-    site.guard.limit(
-        site.guard.less(0, site.guard.times(steps, batch)), "run over an empty sequence"
-    )
-    dtype = site[0].dtype
-    return site.outputs((dtype, [steps, *state]), (dtype, state), (dtype, state))

@@ -1,17 +1,18 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
 from omep.compilers.onnx_mlir.operators.elementwise import require_scalars
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import BYTES, FLOATS, WIDE, Site, refuse_if, takes
-from omep.compilers.onnx_mlir.sizes import Size
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 _MISMATCH = "dimension mismatch between the two matrices"
 
 
-def _product_shape(site: Site) -> list[Size]:
+def _matmul_shape(site: Site) -> list[Size]:
     guard, a, b = site.guard, site[0], site[1]
     refuse_if(not a.rank or not b.rank, "an operand is a scalar")
     refuse_if(a.rank == b.rank == 1, "onnx-mlir cannot multiply two vectors")
@@ -30,24 +31,24 @@ def _product_shape(site: Site) -> list[Size]:
 
 
 def _share_batch_sizes(site: Site) -> None:
-    """onnx-mlir tiles a product only if it can see that both operands have one batch shape."""
+    """onnx-mlir tiles a matmul only if it can see that both operands have one batch shape."""
     a, b = site[0], site[1]
     sizes = [site.dimensions(a if axis < b.rank - 2 else b, [axis]) for axis in range(b.rank)]
-    site.guard.limit(site.guard.less(0, site.guard.times(*b.shape)), "multiply empty batches")
+    site.guard.limit(sym.less(0, sym.product(b.shape)), "multiply empty batches")
     target = site.emit("Concat", *sizes, axis=0)
     site[1] = Site(site.program, "Reshape", [b, target]).output(b.shape)
 
 
 @takes("MatMul", WIDE)
-def matrix_product(site: Site) -> Value:
+def matmul(site: Site) -> Value:
     if site[0].rank == site[1].rank == 1:
         site.guard.require_equal(site[0].shape[0], site[1].shape[0], _MISMATCH)
         return site.emit("ReduceSum", site.emit("Mul", site[0], site[1]), keepdims=0)
-    return site.output(_product_shape(site))
+    return site.output(_matmul_shape(site))
 
 
 @takes("MatMulInteger", BYTES, limits="one zero point for the left operand")
-def integer_product(site: Site) -> Value:
+def matmul_integer(site: Site) -> Value:
     """Spelled out as onnx-mlir does it, so that the guard sees the broadcasts."""
     require_scalars(site, 2)
     operands = []
@@ -61,7 +62,7 @@ def integer_product(site: Site) -> Value:
 
 
 @takes("QLinearMatMul", BYTES, limits="one scale for each tensor")
-def quantised_product(site: Site) -> Value:
+def qlinear_matmul(site: Site) -> Value:
     """Spelled out, because onnx-mlir's own wraps around where it should saturate."""
     require_scalars(site, 1, 2, 4, 5, 6, 7)
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (site[i] for i in range(8))
@@ -71,22 +72,22 @@ def quantised_product(site: Site) -> Value:
 
 
 @takes("Gemm", FLOATS)
-def general_product(site: Site) -> Value:
+def gemm(site: Site) -> Value:
     guard, a, b = site.guard, site[0], site[1]
     refuse_if(a.rank != 2 or b.rank != 2, "an operand is no matrix")
-    rows, depth = a.shape[::-1] if site.get("transA") else a.shape
-    other_depth, columns = b.shape[::-1] if site.get("transB") else b.shape
-    guard.require_equal(depth, other_depth, _MISMATCH)
+    m, k = a.shape[::-1] if site.get("transA") else a.shape
+    other_k, n = b.shape[::-1] if site.get("transB") else b.shape
+    guard.require_equal(k, other_k, _MISMATCH)
     if (bias := site.optional(2)) is not None:
         refuse_if(bias.rank > 2, "the bias has too many axes")
-        for size, full in zip(reversed(bias.shape), (columns, rows), strict=False):
-            fits = guard.either(guard.equal(size, 1), guard.equal(size, full))
+        for size, full in zip(reversed(bias.shape), (n, m), strict=False):
+            fits = sym.either(sym.equal(size, 1), sym.equal(size, full))
             guard.require(fits, "the bias cannot be broadcast")
-    return site.output([rows, columns])
+    return site.output([m, n])
 
 
 @takes("Einsum", FLOATS, limits="fixed shapes; no ellipsis")
-def einstein_sum(site: Site) -> Value:
+def einsum(site: Site) -> Value:
     equation = site.get("equation").replace(" ", "")
     refuse_if("." in equation, "omep cannot check an equation with an ellipsis")
     operands, arrow, result = equation.partition("->")
