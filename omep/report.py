@@ -64,17 +64,17 @@ class Report:
         return "\n\n".join(block for block in blocks if block)
 
     def _region_table(self) -> str:
-        rows = [
-            (
-                str(index),
-                region.compiler,
-                str(len(region.nodes)),
-                f"{region.compile_seconds:.2f} s",
-                "hit" if region.cache_hit else "miss",
-                op_counts(region.nodes),
+        rows = []
+        for numbers in _identical_regions(self.regions):
+            alike = [self.regions[number] for number in numbers]
+            listed = ", ".join(map(str, numbers[:3])) + ", ..." * (len(numbers) > 3)
+            times = f"{len(alike)} × " * (len(alike) > 1)
+            seconds = f"{sum(region.compile_seconds for region in alike):.2f} s"
+            cache = "hit" if all(region.cache_hit for region in alike) else "miss"
+            compiler, nodes = alike[0].compiler, alike[0].nodes
+            rows.append(
+                (listed, compiler, f"{times}{len(nodes)}", seconds, cache, op_counts(nodes))
             )
-            for index, region in enumerate(self.regions)
-        ]
         misses = dict.fromkeys(r.miss_reason for r in self.regions if r.miss_reason)
         table = format_table(("region", "compiler", "nodes", "compile", "cache", "operators"), rows)
         return "\n".join([table, *(f"Cache miss: {reason}." for reason in misses)])
@@ -85,6 +85,14 @@ class Report:
             by_reason[node.reason].append(node)
         rows = [(op_counts(nodes), reason) for reason, nodes in by_reason.items()]
         return format_table(("left on ONNX Runtime", "reason"), rows)
+
+
+def _identical_regions(regions: Sequence[RegionReport]) -> list[list[int]]:
+    """The regions' numbers, in groups that have one compiler and the same operators."""
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for number, region in enumerate(regions):
+        groups[region.compiler, *sorted(node.op_type for node in region.nodes)].append(number)
+    return list(groups.values())
 
 
 def merge_reports(reports: Iterable[Report]) -> Report:

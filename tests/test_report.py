@@ -24,6 +24,20 @@ def test_the_table_names_the_compiler_and_every_reason():
     assert json.loads(json.dumps(report.to_json()))["regions"][0]["nodes"][1]["name"] == "b"
 
 
+def test_identical_regions_share_a_row():
+    def region(op_types, hit):
+        return RegionReport("embedded", tuple(NodeReport("n", op) for op in op_types), 0.5, hit)
+
+    layers = [region(["MatMul", "Relu"], hit=layer > 0) for layer in range(12)]
+    report = Report((region(["Gather"], hit=True), *layers))
+    assert str(report).splitlines()[2:] == [
+        "region        compiler  nodes   compile  cache  operators",
+        "0             embedded  1       0.50 s   hit    1 Gather",
+        "1, 2, 3, ...  embedded  12 × 2  6.00 s   miss   1 MatMul, 1 Relu",
+    ]
+    assert len(report.to_json()["regions"]) == 13
+
+
 def test_progress_shows_on_a_terminal_and_clears_its_line(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omep.analysis.models import read_model
+from omep.analysis.model_files import read_model
 from omep.comparison.measures import differs_between_runs, disagreement, relative_error
 from omep.comparison.rounding import Referee
 from omep.graph.model import Array

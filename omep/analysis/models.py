@@ -2,67 +2,36 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 
-from omep.comparison.rounding import graphs_in
+from omep.analysis import hub
+from omep.analysis.model_files import diagnose, external_files
 from omep.errors import InputError, OmepError
 from omep.options import PROVIDER_NAME
 from omep.session.inference_session import InferenceSession
 
-_HUB_PREFIX = "hf:"
-_NOT_A_MODEL = ("INVALID_PROTOBUF", "does not have a graph", "No graph was found")
-
 
 def resolve_model(text: str) -> Path:
-    """A file, or ``hf:OWNER/REPOSITORY/PATH``, which is downloaded once."""
-    if text.startswith(_HUB_PREFIX):
-        return _download(text)
+    """A file, or the name of one on Hugging Face, which is downloaded once."""
+    if text.startswith(hub.PREFIX):
+        try:
+            return hub.download(text, external_files)
+        except InputError:
+            raise
+        except Exception as error:  # The hub's client raises those of its HTTP library too.
+            raise InputError(f"cannot download {text}: {one_line(error)}") from error
     path = Path(text)
     if path.is_dir():
         raise InputError(f"{text} is a folder; name the model's file")
     if not path.is_file():
         raise InputError(f"there is no file {text}")
     return path
-
-
-def _download(text: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    parts = text.removeprefix(_HUB_PREFIX).strip("/").split("/", 2)
-    if len(parts) < 3:
-        example = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-        raise InputError(f"{text} names no file: write hf:OWNER/REPOSITORY/PATH, as in {example}")
-    repository, name = "/".join(parts[:2]), parts[2]
-    try:
-        path = Path(hf_hub_download(repository, name))
-        for location in sorted(set(external_files(path))):
-            hf_hub_download(repository, posixpath.join(posixpath.dirname(name), location))
-    except Exception as error:  # The hub's client raises those of its HTTP library too.
-        raise InputError(f"cannot download {text}: {one_line(error)}") from error
-    return path
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    """The model without its external data; an empty one if the file is of another format."""
-    try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        return onnx.ModelProto()
-
-
-def external_files(path: Path) -> Iterator[str]:
-    for graph in graphs_in(read_model(path)):
-        for tensor in graph.initializer:
-            yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 
 
 def one_line(error: BaseException) -> str:
@@ -98,9 +67,8 @@ class Model:
         except Exception as error:
             if not is_from_ort(error):
                 raise
-            if any(words in str(error) for words in _NOT_A_MODEL):
-                raise InputError(f"{self.path} is not an ONNX model") from error
-            raise InputError(f"cannot open {self.path}: {one_line(error)}") from error
+            words = diagnose(self.path) or f"cannot open {self.path}: {one_line(error)}"
+            raise InputError(words) from error
 
 
 def is_from_ort(error: BaseException) -> bool:

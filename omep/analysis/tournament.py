@@ -29,7 +29,7 @@ class Result:
     seconds: float | None = None
     #: Over ORT.
     speedup: Speedup | None = None
-    #: Why the candidate did not race.
+    #: Why the candidate did not race, or did not win.
     remark: str = ""
 
 
@@ -108,8 +108,24 @@ class Tournament:
         speedup = timings[name].speedup_over(timings[ORT])
         self.results.setdefault(ORT, Result(ORT, timings[ORT].seconds))
         self.results[name] = Result(name, timings[name].seconds, speedup)
-        if self._best is None or timings[name].speedup_over(timings["best"]).low > _MARGIN:
+        if self._best is None or self._displaces(name, timings[name].speedup_over(timings["best"])):
             self._best, self._beats_ort = entrant, speedup.ratio > 1
+            if not self._beats_ort:
+                self._remark(name, "it is no faster than ONNX Runtime")
+
+    def _displaces(self, name: str, lead: Speedup) -> bool:
+        """Whether the candidate's lead over the best is enough. The loser's result says why."""
+        assert self._best is not None
+        best = tuning.describe(self._best.options)
+        if lead.low > _MARGIN:
+            self._remark(best, f"side by side, {name} ran at {lead} its speed")
+            return True
+        rule = f"; it needs {_MARGIN:.2f}× in three rounds of four" if lead.ratio > 1 else ""
+        self._remark(name, f"side by side, it ran at {lead} the speed of {best}{rule}")
+        return False
+
+    def _remark(self, name: str, remark: str) -> None:
+        self.results[name] = replace(self.results[name], remark=remark)
 
     def _enter(self, options: Options) -> _Entrant | str:
         """The candidate's session, or why it is out."""

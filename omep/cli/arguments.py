@@ -46,7 +46,9 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a file, or hf:OWNER/REPOSITORY/PATH")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a file, or hf:OWNER/REPOSITORY[@REVISION]/PATH"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -46,13 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from omep.analysis.files import check_output
-    from omep.analysis.models import external_files, resolve_model
+    from omep.analysis.model_files import external_files
+    from omep.analysis.models import resolve_model
 
     options = arguments.provider_options(args)
     names = [name.strip() for given in args.cpu or ["host"] for name in given.split(",")]
     cpus = list(dict.fromkeys(named_cpu(name).identity for name in names))
     model = resolve_model(args.model)
-    data_files = [model.parent / name for name in set(external_files(model))]
+    data_files = [model.parent / name for name in external_files(model)]
     output: Path = args.output
     outputs = [output]
     large = bool(data_files) or model.stat().st_size > _LARGEST_SINGLE_FILE

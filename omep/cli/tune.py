@@ -13,7 +13,7 @@ from omep.analysis.timing import format_time
 from omep.cli import arguments
 from omep.options import parse_options
 from omep.progress import progress
-from omep.report import format_table
+from omep.report import format_table, printable
 
 HELP = "find the fastest way to run a model here, and keep it"
 EXAMPLE = "omep tune model.onnx --dim batch_size=8 --threads 4"
@@ -47,14 +47,13 @@ def run(args: argparse.Namespace) -> int:
         arguments.print_json({"winner": winner, "candidates": [asdict(one) for one in results]})
         return 0
     rows = [
-        (
-            one.candidate,
-            format_time(one.seconds) if one.seconds else "",
-            str(one.speedup or one.remark),
-        )
+        (one.candidate, format_time(one.seconds), str(one.speedup or ""))
         for one in results
+        if one.seconds
     ]
     print(format_table(("candidate", "run", "over ORT"), rows))
+    if remarks := [f"  {one.candidate}: {one.remark}" for one in results if one.remark]:
+        print("\nWhy the others did not win:", *map(printable, remarks), sep="\n")
     if baseline.is_random:
         print("\nThe model is random, so answers were not compared; `omep verify` checks them.")
     print(f"\nWinner: {winner}. Later sessions of this model on this CPU use it.")

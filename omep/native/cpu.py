@@ -83,20 +83,34 @@ NAMED_CPUS = {
     "neon": Cpu("aarch64", frozenset({"neon"})),
     "neon-dotprod": Cpu("aarch64", frozenset({"neon", "dotprod"})),
 }
+#: As compilers and the kernel call them.
+_OTHER_NAMES = {
+    "native": "host",
+    "x8664": "sse2",
+    "x8664v3": "avx2",
+    "x8664v4": "avx512",
+    "avxvnni": "avx2-vnni",
+    "aarch64": "neon",
+    "arm64": "neon",
+    "dotprod": "neon-dotprod",
+}
 
 
 def named_cpu(name: str) -> Cpu:
     """One of ``NAMED_CPUS``, "host", or "portable" for any CPU of the host's architecture."""
-    name = name.strip().lower()
-    if name == "host":
-        return host_cpu()
-    if name == "portable":
-        return cpu_from_cpuinfo(platform.machine(), "")
-    if name not in NAMED_CPUS:
-        names = ["host", "portable", *NAMED_CPUS]
-        hint = suggestion(name, names)
+    names = ["host", "portable", *NAMED_CPUS]
+    spellings = {_plain(one): one for one in names} | _OTHER_NAMES
+    if (known := spellings.get(_plain(name))) is None:
+        hint = suggestion(name.lower(), names)
         raise OptionError(f"No CPU is named {name!r}; the names are {', '.join(names)}.{hint}")
-    return NAMED_CPUS[name]
+    if known == "host":
+        return host_cpu()
+    return cpu_from_cpuinfo(platform.machine(), "") if known == "portable" else NAMED_CPUS[known]
+
+
+def _plain(name: str) -> str:
+    """AVX-512 VNNI, avx512_vnni and avx512-vnni are one name."""
+    return re.sub(r"[\s_+-]", "", name.lower())
 
 
 def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
@@ -128,7 +142,7 @@ def _detected_cpu() -> Cpu:
 def host_cpu() -> Cpu:
     """This machine's CPU, or the lesser one that ``OMEP_CPU`` names."""
     name = os.environ.get("OMEP_CPU", "").strip().lower() or "host"
-    if name == "host":
+    if _plain(name) in ("host", "native"):
         return _detected_cpu()
     if not _detected_cpu().can_run(cpu := named_cpu(name)):
         raise OptionError(f"OMEP_CPU is {name}, but this CPU cannot run such code.")

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from omep.cli.main import COMMANDS
@@ -27,6 +28,31 @@ def test_what_is_no_model(omep, command, tmp_path):
     assert_one_line(omep(command, "empty.onnx"), "empty.onnx is not an ONNX model")
     assert_one_line(omep(command, tmp_path), "is a folder")
     assert_one_line(omep(command, "hf:owner/repository"), "hf:OWNER/REPOSITORY/PATH")
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 90387606\n"
+
+
+@pytest.mark.parametrize("command", [["explain"], ["bench"], ["compile", "-o", "out.onnx"]])
+def test_a_download_that_went_wrong_is_named(omep, model, tmp_path, command):
+    whole = model.read_bytes()
+    for content, words in [
+        (LFS_POINTER, "is a git-lfs pointer"),
+        (LFS_POINTER.replace(b"\n", b"\r\n"), "is a git-lfs pointer"),
+        (b"\n\n<!DOCTYPE html>\n<html><title>model.onnx at main</title>", "is a web page"),
+        (b"GGUF\x03\0\0\0", "is a GGUF file"),
+        (whole[:500], "is cut short or damaged: it has 500 bytes"),
+        (whole[:-6], "is cut short"),
+    ]:
+        (tmp_path / "bad.onnx").write_bytes(content)
+        assert_one_line(omep(*command, "bad.onnx"), f"bad.onnx {words}")
+    onnx.save(onnx.load(model), "m.onnx", save_as_external_data=True, location="m.data")
+    (tmp_path / "m.data").write_bytes(bytes(100))
+    assert_one_line(omep(*command, "m.onnx"), "it has 100 bytes, and the model needs 1,024")
+    (tmp_path / "m.data").write_bytes(LFS_POINTER)
+    assert_one_line(omep(*command, "m.onnx"), "m.data is a git-lfs pointer")
+    (tmp_path / "m.data").unlink()
+    assert_one_line(omep(*command, "m.onnx"), "m.data, which is missing")
 
 
 @pytest.mark.parametrize("command", MODEL_COMMANDS)

@@ -133,6 +133,16 @@ def test_later_sessions_use_the_winner(tuned, model):
     assert support.provider_session(model).report().notes == ()
 
 
+def test_tune_says_why_each_other_candidate_lost(omep, tuned, model):
+    _, result = tuned({"usual": 0.03, "quick": 0.01, "barely": 0.0099, "slow": 0.02})
+    remarks = {one["candidate"].rpartition(" ")[2]: one["remark"] for one in result["candidates"]}
+    assert (result["winner"].endswith("pace=quick"), remarks["pace=quick"]) == (True, "")
+    assert "pace=quick ran at 3.00×" in remarks["placement=auto"]
+    assert "ran at 0.50×" in remarks["pace=slow"]
+    assert "ran at 1.01×" in remarks["pace=barely"]
+    assert "it needs 1.02× in three rounds of four" in omep("tune", model).out
+
+
 def test_where_ort_wins_nothing_is_compiled(tuned, model, monkeypatch):
     assert tuned({"usual": 0.0})[1]["winner"] == "ONNX Runtime"
     report = InferenceSession(model).report()
