@@ -27,6 +27,8 @@ _DRAWS = 8
 #: a nudge only has to tip those that lie near a half. Where they round differently, or only one
 #: does, it has to be as large as the rounding itself.
 _SAME_STEPS, _OWN_STEPS = 2**-9, 2**-6
+#: The last bits of a float32, which decide the sine of a phase in the tens of thousands.
+_LAST_BITS = 2**-22
 #: The tolerance and the nudge of each narrow float.
 _HALVES = {TensorProto.FLOAT16: (1e-2, 2**-9), TensorProto.BFLOAT16: (5e-2, 2**-7)}
 
@@ -58,6 +60,8 @@ def _nudge_for(node: onnx.NodeProto, dequantized: set[str], half: float) -> tupl
     """Which input of the node to nudge, and by how much; by 0 if the node does not round."""
     if node.op_type in _QUANTIZERS:
         return 0, _SAME_STEPS
+    if node.op_type in ("Sin", "Cos", "Tan"):
+        return 0, _LAST_BITS
     if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
         return _SCALE_POSITIONS.get(node.op_type, 1), _SAME_STEPS
     if any(a.name == "accuracy_level" and a.i == 4 for a in node.attribute):

@@ -111,6 +111,15 @@ def test_a_model_that_computes_in_float32_keeps_the_strict_tolerance(layer):
     assert referee.disagreement([expected[0] * np.float32(1.002)], expected, FEEDS)
 
 
+@pytest.mark.parametrize(("phase", "excused"), [(1e5, True), (1, False)])
+def test_only_a_huge_phase_excuses_its_sine(phase, excused):
+    model = support.model([node("Sin", "x", "y")], {"x": [512]}, "y")
+    feeds = {"x": phase * support.random(512)}
+    expected = run(model, feeds)
+    got = [expected[0] + 2e-3 * support.random(512, seed=1)]
+    assert (Referee(model, "fp32").disagreement(got, expected, feeds) is None) == excused
+
+
 def test_a_byte_may_round_the_other_way_only_where_something_rounds():
     def agrees(operator):
         feeds = {"x": np.float32([100.49])}
