@@ -1,4 +1,4 @@
-"""Time onnx-mlir and the embedded compiler beside ONNX Runtime, and check their answers.
+"""Time onnx-mlir beside ONNX Runtime, and check its answers.
 
 examples:
   OMEP_COMPILER_PATH=/path/to/onnx-mlir python -m benchmarks.compilers
@@ -47,7 +47,7 @@ def _parse():
 
 def _contenders(flag_sets):
     onnx_mlir = {"compiler": "onnx-mlir", "compile_timeout": 1800}
-    contenders = {"embedded": {"compiler": "embedded"}, "onnx-mlir": onnx_mlir}
+    contenders = {"onnx-mlir": onnx_mlir}
     if importlib.util.find_spec("om_pyrt"):
         contenders["onnx-mlir, om_pyrt"] = {**onnx_mlir, "runtime": "om_pyrt"}
     for flags in flag_sets:

@@ -27,7 +27,6 @@ from onnx import helper, numpy_helper
 import omep
 from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
 from omep.compilers.onnx_mlir.lowering import survey
-from omep.compilers.onnx_mlir.opsets import RENAMED
 from omep.compilers.onnx_mlir.site import ANY, FLOATS, SIGNED, TABLE, UNSIGNED
 from omep.errors import CompileError, OmepError
 from omep.graph.model import DType
@@ -251,9 +250,7 @@ def print_table():
     print("| operators | types | limits |\n|---|---|---|")
     for (types, limits), op_types in groups.items():
         print(f"| {', '.join(op_types)} | {types} | {limits} |")
-    print(f"\nonnx-mlir takes {len(TABLE)} operators and the embedded compiler {len(embedded)}.")
-    only = ", ".join(sorted(embedded - set(TABLE) - set(RENAMED)))
-    print(f"† marks those that only onnx-mlir takes. Only the embedded compiler takes {only}.")
+    print("\n† marks those that the embedded compiler does not take.")
 
 
 def parse_arguments():

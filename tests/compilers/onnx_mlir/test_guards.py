@@ -114,3 +114,16 @@ def test_what_onnx_mlir_cannot_compute_is_an_error_not_a_wrong_answer(route):
     session = assert_matches_ort(source, {"a": random(0), "b": random(0)}, **route)
     with pytest.raises(Fail, match="onnx-mlir cannot broadcast a dynamic size of 1 to 0"):
         session.run(None, {"a": random(0), "b": random(1)})
+
+
+def test_indices_are_checked_against_a_size_from_an_earlier_stage(route):
+
+    nodes = [
+        node("Slice", "x one end zero two", "odd"),
+        node("ArgMax", "x", "best"),
+        node("Gather", "odd best", "y"),
+    ]
+    constants = {"zero": int64(0), "one": int64(1), "two": int64(2), "end": int64(2**63 - 1)}
+    good = {"x": np.float32([1, 9, 2, 3, 4])}
+    bad = [("Gather: an index", {"x": np.float32([1, 2, 9, 3, 4])})]
+    assert_guarded(nodes, good, bad, route, constants)
