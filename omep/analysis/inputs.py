@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,16 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from omep.analysis.made_up import candidate_feeds, numpy_type
 from omep.analysis.models import one_line
 from omep.errors import InputError
 from omep.graph.model import Array
 from omep.options import suggestion
-
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
-_IMAGE_SIDE, _PAST_LENGTH = 224, 16
-#: A length, and a bound on integers, to try in turn. Integers may index something small; audio
-#: needs more samples than a window; a model may have few positions, or take one token at a time.
-_GUESSES = ((128, 100), (128, 1), (512, 100), (16, 100), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -49,24 +43,17 @@ def choose_feeds(session: Any, request: InputRequest) -> dict[str, Array]:
     ).items():
         _learn_sizes(accepted[name], shape, sizes)
     for name, array in given.items():
-        if (wanted := _dtype(accepted[name])).type != array.dtype.type:
+        if (wanted := numpy_type(accepted[name])).type != array.dtype.type:
             raise InputError(f"{name} is {array.dtype.name}, but the model takes {wanted.name}")
-    missing = [one for name, one in inputs.items() if name not in given]
     problem = ""
-    for length, most_id in _GUESSES if missing else _GUESSES[:1]:
-        shapes = {
-            one.name: request.shapes.get(one.name) or _shape(one, sizes, length) for one in missing
-        }
-        shapes |= {name: array.shape for name, array in given.items()}
-        rng = np.random.default_rng(0)
-        feeds = given | {one.name: _made_up(one, shapes, most_id, rng) for one in missing}
+    for feeds in candidate_feeds(list(inputs.values()), given, request.shapes, sizes):
         try:
             session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             problem = problem or f"({describe(feeds)}) do not fit the model: {one_line(error)}"
         else:
             return feeds
-    advice = " Give others with --dim, --shape or --inputs." if missing else ""
+    advice = " Give others with --dim, --shape or --inputs." if inputs.keys() - given else ""
     raise InputError(f"the inputs {problem.rstrip('.')}.{advice}")
 
 
@@ -99,15 +86,6 @@ def _check_names(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
             raise InputError(f"the model has no {kind} {name!r}. {listed}{suggestion(name, known)}")
 
 
-def _dtype(declared: Any) -> np.dtype[Any]:
-    element = re.fullmatch(
-        r"tensor\((bool|double|string|float(?:16)?|u?int(?:8|16|32|64))\)", declared.type
-    )
-    if element is None:
-        raise InputError(f"the command cannot feed {declared.name}, which is a {declared.type}")
-    return np.dtype(_NUMPY_NAMES.get(element[1], element[1]))
-
-
 def _learn_sizes(declared: Any, shape: Sequence[int], sizes: dict[str, int]) -> None:
     """ONNX Runtime shows an unknown rank as no sizes, so that fits any shape."""
     pairs = list(zip(declared.shape, shape, strict=False))
@@ -118,56 +96,3 @@ def _learn_sizes(declared: Any, shape: Sequence[int], sizes: dict[str, int]) -> 
     for name, size in pairs:
         if isinstance(name, str):
             sizes.setdefault(name, size)
-
-
-def _shape(declared: Any, sizes: Mapping[str, int], length: int) -> tuple[int, ...]:
-    is_image = len(declared.shape) == 4 and "past" not in declared.name
-    # A recurrent state has its layers first, and its batch second.
-    is_state = re.search(r"state|^[hc]n?_?\d*$", declared.name) and len(declared.shape) == 3
-    batch_axis = 1 if is_state and isinstance(declared.shape[0], int) else 0
-
-    def choose(name: str, axis: int) -> int:
-        if name in sizes or name.isdecimal():
-            return sizes[name] if name in sizes else int(name)
-        if "+" in name:
-            return sum(choose(term.strip(), axis) for term in name.split("+"))
-        lowered = name.lower()
-        if "total" in lowered:
-            past = next((size for key, size in sizes.items() if "past" in key), _PAST_LENGTH)
-            return past + sizes.get("sequence_length", length)
-        if "past" in lowered:
-            return _PAST_LENGTH
-        if "batch" in lowered or (axis == batch_axis and not re.search("seq|len|time", lowered)):
-            return 1
-        if is_image:
-            return 3 if axis == 1 or "channel" in lowered else _IMAGE_SIDE
-        return length
-
-    return tuple(
-        size if isinstance(size, int) else choose(size or "", axis)
-        for axis, size in enumerate(declared.shape)
-    )
-
-
-def _made_up(
-    declared: Any, shapes: Mapping[str, tuple[int, ...]], most_id: int, rng: np.random.Generator
-) -> Array:
-    name, shape, dtype = declared.name.lower(), shapes[declared.name], _dtype(declared)
-    values: Any
-    if dtype.kind == "U":
-        return np.full(shape, "text")
-    if dtype.kind == "b" or "mask" in name or "scale" in name:
-        values = np.ones(shape)
-    elif dtype.kind == "f":
-        values = rng.standard_normal(shape)
-    elif "type" in name or "segment" in name:
-        values = np.zeros(shape)
-    elif "position" in name and shape:
-        values = np.broadcast_to(np.arange(shape[-1]), shape)
-    elif name == "sr" or "rate" in name:
-        values = np.full(shape, 16_000)
-    elif "len" in name and len(shape) <= 1:
-        values = np.full(shape, next((other[1] for other in shapes.values() if len(other) > 1), 1))
-    else:
-        values = rng.integers(0, most_id, shape)
-    return np.array(values, dtype, order="C")

@@ -24,9 +24,62 @@ def test_a_language_models_inputs_agree_with_each_other():
         ],
         sizes={"sequence_length": 3},
     )
-    assert feeds["position_ids"].tolist() == [[0, 1, 2]]
+    assert feeds["position_ids"].tolist() == [[16, 17, 18]]
     assert feeds["attention_mask"].tolist() == [[1] * 19]
     assert feeds["past.key"].shape == (1, 2, 16, 8)
+
+
+@pytest.mark.parametrize(
+    ("mask_length", "cache_shape"),
+    [
+        ("total_sequence_length", ["batch_size", 2, "past_sequence_length", 8]),
+        ("past_sequence_length + 1", ["batch_size", 2, "past_sequence_length", 8]),
+        ("sequence_length", [None, 2, None, 8]),
+        (None, [2, None, 2, None, 8]),
+    ],
+)
+def test_a_mask_covers_the_cache_however_its_length_is_named(mask_length, cache_shape):
+    inputs = [
+        tensor("attention_mask", ["batch_size", mask_length], np.int64),
+        tensor("encoder_attention_mask", ["batch_size", "source_length"], np.int64),
+        tensor("input_ids", ["batch_size", "sequence_length"], np.int64),
+        tensor("past_key_values.0.encoder.key", ["batch_size", 2, "source_length", 8]),
+        tensor("past_key_values.0.decoder.key", cache_shape),
+    ]
+    feeds = feeds_for(inputs, sizes={"sequence_length": 5, "source_length": 7})
+    assert [array.shape[-4:] for array in feeds.values()] == [
+        *((1, 21), (1, 7), (1, 5)),
+        *((1, 2, 7, 8), (1, 2, 16, 8)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "past", "new"),
+    [
+        ({}, 16, 128),
+        ({"sequence_length": 1, "past_sequence_length": 40}, 40, 1),
+        ({"sequence_length": 1, "total_sequence_length": 40}, 39, 1),
+        ({"total_sequence_length": 40}, 0, 40),
+        ({"batch_size": 2}, 16, 1),
+        ({"batch_size": 2, "sequence_length": 9}, 0, 9),
+    ],
+)
+def test_group_query_attention_gets_lengths_that_agree(sizes, past, new):
+    """As onnxruntime-genai's builder declares it, the cache does not say how wide a head is."""
+    cache = ["batch_size", 1, "past_sequence_length", "kv_cache_dim"]
+    inputs = [
+        tensor("inputs_embeds", ["batch_size", "sequence_length", 4 * 24]),
+        tensor("attention_mask", ["batch_size", "total_sequence_length"], np.int64),
+        *(tensor(name, cache) for name in ("past.key", "past.value")),
+        tensor("seqlens_k", ["batch_size"], np.int32),
+        tensor("total_length", [], np.int32),
+    ]
+    names = ["inputs_embeds", "", "", "past.key", "past.value", "seqlens_k", "total_length"]
+    heads = {"num_heads": 2, "kv_num_heads": 1, "domain": "com.microsoft"}
+    feeds = feeds_for(inputs, [node("GroupQueryAttention", names, "y k v", **heads)], sizes=sizes)
+    assert (feeds["past.key"].shape[2:], feeds["inputs_embeds"].shape[1]) == ((past, 24), new)
+    assert feeds["attention_mask"].shape[1] == feeds["total_length"] == past + new
+    assert set(feeds["seqlens_k"]) == {past + new - 1}
 
 
 def test_an_image_has_three_channels():
