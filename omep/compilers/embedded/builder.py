@@ -10,15 +10,21 @@ from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost,
 from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads, rewrite
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import READ
-from omep.compilers.embedded.ir.tensor import Shape, Tensor, dense_strides, empty, replaced
+from omep.compilers.embedded.ir.tensor import (
+    Shape,
+    Tensor,
+    dense_strides,
+    empty,
+    replaced,
+    stride_length,
+)
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
-#: Rows of a reduction down columns that stay in the cache while each column takes its turn.
-_ROWS_AT_ONCE = 32
-
+#: A reduction down very long columns is cut into blocks of so many rows, for the threads.
+_ROWS_AT_ONCE = 512
 
 #: Lanes this many elements apart, as a pixel's colours are, still share their cache lines.
 _SHORT_STRIDE = 4
@@ -87,7 +93,7 @@ class Builder:
         copy = empty(x.dtype, x.shape, order)
         turns = x.innermost_axis() != copy.innermost_axis() and order != x.memory_order()
         axis = copy.innermost_axis()
-        steps = [abs(sym.hint(n.at.strides[axis])) for n in loads(x.expr) if axis is not None]
+        steps = [stride_length(n.at.strides[axis]) for n in loads(x.expr) if axis is not None]
         if turns and max(steps, default=0) > _SHORT_STRIDE:
             # Compute along the operands' own rows, and then only transpose.
             x = self.in_memory(x)
@@ -185,7 +191,7 @@ class Builder:
         return x
 
     def _reduce_in_blocks(self, op: str, x: Tensor, axis: int) -> Tensor:
-        """Down long columns, so that memory is read once, in order, and by all threads."""
+        """Down long columns, so that each thread reads whole rows."""
         blocks = sym.floordiv(x.shape[axis], _ROWS_AT_ONCE)
         rest = x.sliced(axis, blocks * _ROWS_AT_ONCE, x.shape[axis] - blocks * _ROWS_AT_ONCE)
         split = x.restrided(

@@ -2,12 +2,27 @@
 
 import numpy as np
 
-from tests.compilers.embedded.expressions import calls, check, dynamic, fed, number, op
+from tests.compilers.embedded.expressions import (
+    Model,
+    calls,
+    check,
+    dynamic,
+    fed,
+    number,
+    on_this_cpu,
+    op,
+    printed,
+)
 from tests.support import int64, random
 
 WIDTHS = [*range(35), 47, 48, 49, 63, 64, 65, 129]
 #: The last ones are large enough to be cut into blocks for threads.
-SHAPES = [(1 + i % 5, width) for i, width in enumerate(WIDTHS)] + [(0, 5), (700, 131), (2, 70001)]
+SHAPES = [(1 + i % 5, width) for i, width in enumerate(WIDTHS)] + [
+    (0, 5),
+    (700, 131),
+    (37, 2500),
+    (2, 70001),
+]
 
 
 def test_elementwise_loops_of_each_element_size(machine):
@@ -48,10 +63,15 @@ def test_gathers_along_each_axis(machine):
 
 def test_transposes(machine):
     edges = [0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130]
-    x = dynamic(*((2, rows, columns) for rows in edges for columns in edges[rows % 2 :: 2]))
+    shapes = [(2, rows, columns) for rows in edges for columns in edges[rows % 2 :: 2]]
+    thin = [(thin, long) for thin in (2, 3, 4, 5, 7, 15, 31) for long in (33, 47, 48, 49, 9001)]
+    shapes += [(1, *sizes[::step]) for sizes in thin for step in (1, -1)]
+    x = dynamic(*shapes)
     results = [op("Transpose", x, perm=order) for order in ([0, 2, 1], [2, 1, 0], [1, 0, 2])]
-    assert calls(results[:1], "transpose") == 1
-    results += [op("Transpose", op("Cast", x, to=to), perm=[0, 2, 1]) for to in (3, 7)]
+    for dtype in (np.int8, np.int16, np.int64):
+        whole_numbers = dynamic(*((40 * array).astype(dtype) for array in x.examples))
+        results.append(op("Transpose", whole_numbers, perm=[0, 2, 1]))
+    assert calls(results, "transpose") == len(results) - 1
     check(results, machine=machine, tolerance=0)
 
 
@@ -68,3 +88,42 @@ def test_a_long_chain_and_a_much_shared_value():
     for _ in range(150):
         x = op("Tanh", op("Add", x, op("Mul", x, random(9) / 9)))
     check([x], tolerance=1e-4)
+
+
+def test_long_sums_lose_nothing_to_their_length():
+    tenths = np.full(3_000_000, 0.1, np.float32)
+    wide, narrow = (tenths.reshape(-1, columns) for columns in (20, 3))
+    sums = [(dynamic(tenths), 0), (fed(tenths), 0), (dynamic(wide), 0), (fed(narrow), 0)]
+    results = [op("ReduceMean", x, int64(axis)) for x, axis in sums]
+    results += [op("ReduceMean", op("Sqrt", op("Mul", x, x)), int64(axis)) for x, axis in sums]
+    scans = [op("CumSum", dynamic(x), number(0, np.int64)) for x in (tenths, wide)]
+    whole = Model(results + scans)
+    *means, along, down = on_this_cpu(whole.proto).run(None, *whole.feeds())
+    for mean in means:
+        np.testing.assert_allclose(mean, tenths[0], rtol=5e-7)
+    np.testing.assert_allclose(along, tenths.cumsum(dtype=np.float64), rtol=1e-7)
+    np.testing.assert_allclose(down, wide.cumsum(0, np.float64), rtol=1e-7)
+
+
+def test_a_masked_sum_and_a_sum_of_gathered_rows(machine):
+    lengths = [0, 1, 7, 8, 9, 16, 17, 41]
+    x = fed(*((2, n, 1030) for n in lengths))
+    masked = op("ReduceSum", op("Mul", x, fed(*((2, n, 1) for n in lengths))), int64(1))
+    ids = fed(*(np.arange(3 * n).reshape(3, n) % 11 - 5 for n in lengths))
+    rows = op("Gather", random(6, 21), ids)
+    # The lanes run along the columns, which a last axis of size 1 would rule out.
+    assert "[2, 1030]" in printed([masked])
+    check([masked, op("ReduceMean", rows, int64(1))], machine=machine)
+
+
+def test_strides_are_ordered_whatever_a_typical_size_is():
+    x = op("Reshape", fed((50, 64), (100, 64)), int64(50, -1, 64))
+    result = op("Tanh", op("MatMul", x, random(64, 32)))
+    assert calls([result], "run_loop") == 0
+    check([result])
+
+
+def test_a_sum_and_a_concat_of_a_thousand_inputs():
+    x = fed((3, 5), (2, 5))
+    parts = [x, op("Abs", x), op("Neg", x)] * 334
+    check([op("Sum", *parts), op("Max", *parts), op("Concat", *parts, axis=0)])

@@ -52,7 +52,7 @@ _FOLD_NUMBERS: dict[str, Callable[..., Any]] = {
 
 #: The functions of ``kernels/simd``, with rough cycles for a vector of float32.
 _FUNCTION_COSTS = {
-    **dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu", "gated"), 8),
+    **dict.fromkeys(("exp", "exp_nonpositive", "erf", "tanh", "gelu", "sigmoid", "gated"), 8),
     **dict.fromkeys(("log", "sin", "cos", "asin", "acos", "atan", "fmod"), 14),
     **dict.fromkeys(("tan", "sinh", "cosh", "asinh", "acosh", "atanh", "pow"), 40),
 }

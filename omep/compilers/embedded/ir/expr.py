@@ -131,28 +131,36 @@ class Reduce(Expr):
 
 def walk(expr: Expr) -> Iterator[Expr]:
     """Each distinct node once, children first."""
-    seen: dict[Expr, None] = {}
-    _visit(expr, seen)
-    return iter(seen)
+    return _children_first(expr, lambda node: node.children)
 
 
-def _visit(node: Expr, seen: dict[Expr, None]) -> None:
-    for child in node.children:
-        if child not in seen:
-            _visit(child, seen)
-    seen[node] = None
+def _children_first(expr: Expr, children: Callable[[Expr], Iterable[Expr]]) -> Iterator[Expr]:
+    """With a stack of its own, so that no depth is too much for Python's."""
+    seen, stack = {expr}, [(expr, iter(children(expr)))]
+    while stack:
+        for child in stack[-1][1]:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
+        else:
+            yield stack.pop()[0]
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Replace the outermost nodes for which the rule gives something."""
     done: dict[Expr, Expr] = {}
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            done[node] = rule(node) or node.with_children(tuple(map(visit, node.children)))
-        return done[node]
+    def children(node: Expr) -> Iterable[Expr]:
+        if (replacement := rule(node)) is None:
+            return node.children
+        done[node] = replacement
+        return ()
 
-    return visit(expr)
+    for node in _children_first(expr, children):
+        if node not in done:
+            done[node] = node.with_children(tuple(done[child] for child in node.children))
+    return done[expr]
 
 
 def restride(expr: Expr, change: Callable[[Strided], Strided]) -> Expr:

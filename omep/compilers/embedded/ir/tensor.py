@@ -238,13 +238,22 @@ class Tensor:
             return axes
         widest = max(plain, key=_say_in_layout).at
         places = sorted(widest.axes)
-        ordered = sorted(places, key=lambda axis: -abs(sym.hint(widest.strides[axis])))
+        ordered = sorted(places, key=lambda axis: -stride_length(widest.strides[axis]))
         for place, axis in zip(places, ordered, strict=True):
             axes[place] = axis
         return axes
 
     def innermost_axis(self) -> int | None:
         return next((axis for axis in self.memory_order()[::-1] if self.shape[axis] != 1), None)
+
+
+def stride_length(stride: Size) -> int:
+    """A number to compare strides by: their value when every dynamic size is large.
+
+    Typical sizes would not do, for one that is 0 or 1 makes an outer axis look like an inner one.
+    """
+    terms = sym.terms_of(stride)
+    return abs(sum(c * math.prod(int(min(a.high, 2**16)) for a in atoms) for atoms, c in terms))
 
 
 def _say_in_layout(load: Load) -> tuple[int, bool, int]:

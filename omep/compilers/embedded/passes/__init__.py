@@ -13,6 +13,7 @@ from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
 from omep.compilers.embedded.passes.preparation import split_off_preparation
 from omep.compilers.embedded.passes.selection import select_kernels
+from omep.compilers.embedded.passes.short_rows import fill_short_rows
 from omep.compilers.embedded.target import Target
 
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
@@ -26,5 +27,6 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     shape_loops,
     fuse_epilogues,
     call_transposes,
+    fill_short_rows,
     split_off_preparation,
 )

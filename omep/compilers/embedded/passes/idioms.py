@@ -26,7 +26,9 @@ def _joined(expr: Expr) -> Expr:
     done: dict[Expr, Expr] = {}
     for old in walk(expr):
         node = old.with_children(tuple(done[child] for child in old.children))
-        done[old] = _as_gelu(node) or _as_gated(node) or _as_rounding(node) or node
+        done[old] = (
+            _as_gelu(node) or _as_sigmoid(node) or _as_gated(node) or _as_rounding(node) or node
+        )
     return done[expr]
 
 
@@ -87,13 +89,19 @@ def _as_gelu(node: Expr) -> Expr | None:
     return None
 
 
+def _as_sigmoid(node: Expr) -> Expr | None:
+    match node:
+        case Compute(op="div", children=(_, Compute(children=(Compute(children=(minus,)), _)))):
+            for x in minus.children:
+                if x.dtype == node.dtype == DType.FLOAT32 and node is sigmoid(x):
+                    return compute("sigmoid", x)
+    return None
+
+
 def _as_gated(node: Expr) -> Expr | None:
     """A product with a sigmoid, as in SiLU, unless many elements share the sigmoid."""
-    for value, factor in _sides(node, "mul") if node.dtype == DType.FLOAT32 else ():
-        match factor:
-            case Compute(op="div", children=(_, Compute(children=(Compute(children=(minus,)), _)))):
-                is_own = factor.axes == node.axes and factor.is_bound == node.is_bound
-                for gate in minus.children:
-                    if is_own and gate.dtype == node.dtype and factor is sigmoid(gate):
-                        return compute("gated", value, gate)
+    for value, factor in _sides(node, "mul"):
+        is_own = factor.axes == node.axes and factor.is_bound == node.is_bound
+        if is_own and isinstance(factor, Compute) and factor.op == "sigmoid":
+            return compute("gated", value, *factor.children)
     return None

@@ -7,13 +7,17 @@ from collections.abc import Iterator
 from omep.compilers.embedded.ir.arithmetic import compute, cost
 from omep.compilers.embedded.ir.expr import Expr, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
-from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ir.tensor import Tensor, empty, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 
 #: Arithmetic that costs this much is stored rather than repeated for each row.
 _WORTH_STORING = 6
+#: A shorter reduction of contiguous elements leaves the lanes to neighbouring results.
+SHORTEST_LANE_REDUCTION = 8
+#: Elements in a matrix for which the call of the transposing kernel pays.
+_SMALLEST_TRANSPOSE = 64
 
 
 def expand_softmax(program: Program, target: Target) -> None:
@@ -34,11 +38,17 @@ def shape_loops(program: Program, target: Target) -> None:
     program.replace({step: [*_shaped(step)] for step in program.steps if isinstance(step, Loop)})
 
 
-def _shaped(loop: Loop) -> Iterator[Step]:
+def merged(loop: Loop) -> Loop:
+    """The loop with as few axes as can be, in the order in which its target lies in memory."""
     order = loop.target.memory_order()
     target, value = loop.target.arranged(order), loop.value.arranged(order)
     shape = value.merged_shape(range(value.rank), target) or [1]
-    target, value = target.regrouped(shape), value.regrouped(shape)
+    return Loop(target.regrouped(shape), value.regrouped(shape))
+
+
+def _shaped(loop: Loop) -> Iterator[Step]:
+    loop = merged(loop)
+    target, value = loop.target, loop.value
     if _reduces_contiguous_rows(value):
         # With a last axis of size 1, the reduction runs through the lanes instead.
         axes = [*range(value.rank), None]
@@ -66,7 +76,8 @@ def _reduces_contiguous_rows(value: Tensor) -> bool:
     """Whether each result comes from a contiguous run of its own."""
     last = value.rank - 1
     return any(
-        sym.hint(node.extent) >= 8 and any(sym.hint(load.at.inner) == 1 for load in loads(node))
+        sym.highest(node.extent) >= SHORTEST_LANE_REDUCTION
+        and any(stride_length(x.at.inner) == 1 and last in x.axes for x in loads(node.body))
         for node in walk(value.expr)
         if isinstance(node, Reduce) and last in node.axes
     )
@@ -79,11 +90,11 @@ def call_transposes(program: Program, target: Target) -> None:
         if not (isinstance(step, Loop) and step.value.is_view and step.target.strides[-1] == 1):
             continue
         *outer, last = step.value.strides
-        if step.value.dtype.numpy.itemsize != 4 or 1 not in outer or sym.highest(last) <= 1:
+        if 1 not in outer or sym.highest(last) <= 1:
             continue
         across = outer.index(1)
         order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
         source, copy = step.value.arranged(order), step.target.arranged(order)
-        if sym.hint(source.shape[-2]) >= 8 and sym.hint(source.shape[-1]) >= 4:
+        if sym.highest(source.shape[-2] * source.shape[-1]) >= _SMALLEST_TRANSPOSE:
             replacements[step] = [Transpose.of(source, copy)]
     program.replace(replacements)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from omep.compilers.embedded.ir.arithmetic import own_cost, reduction_identity
+from omep.compilers.embedded.ir.arithmetic import own_cost
 from omep.compilers.embedded.ir.expr import (
     Buffer,
     Compute,
@@ -24,6 +24,12 @@ from omep.compilers.embedded.ir.expr import (
     walk,
 )
 from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.render.reductions import (
+    STRIP_COLUMNS,
+    Reduction,
+    blocked_loop,
+    needs_strips,
+)
 from omep.compilers.embedded.render.vocabulary import (
     element_type,
     indented,
@@ -31,6 +37,7 @@ from omep.compilers.embedded.render.vocabulary import (
     literal,
     operation,
     splat,
+    vector_loop,
     vector_type,
 )
 from omep.graph import symbolic as sym
@@ -83,26 +90,17 @@ class _LoopWriter:
         self.count = 0
         #: What the target's row holds for now, so that later passes need not compute it again.
         self.stashed: Expr | None = None
+        #: Where the results of the reductions down the current strip of columns are.
+        self.strip_totals: dict[Expr, str] = {}
 
     def function(self) -> LoopFunction:
         row = _Scope(None, lambda _: True, lambda _: 0)
-        column = _Scope(
-            row,
-            lambda node: not node.axes.isdisjoint((self.last, Tile.AXIS)),
-            lambda leaf: leaf.strides[self.last],
-            follows_column=True,
-        )
-        # Reductions along the row come first: one of them may leave a stash.
-        for node in walk(self.value.expr):
-            if isinstance(node, Reduce) and not column.varies(node):
-                self.emit(node, row)
-        result = self.emit(self.value.expr, column)
-        column.lines.append(self.store(result, column))
-        row.lines += self.vector_loop("column", "first", "end", self.value.shape[-1], column)
+        columns = self.columns(row)
         start, advance = self.odometer()
         if self.target is None or Tile.AXIS in self.value.expr.axes:
             advance.append("tile = (f32 *)tile + tile_row;")
-        lines = [*start, "for (; row < row_end; row++) {", *indented([*row.lines, *advance]), "}"]
+        each_row = indented([*row.lines, *columns, *advance])
+        lines = [*start, "for (; row < row_end; row++) {", *each_row, "}"]
         declarations = [
             f"{element_type(argument.buffer.dtype)} *const {name} = args[{position}].pointer;"
             if isinstance(argument, Address)
@@ -110,6 +108,34 @@ class _LoopWriter:
             for position, (argument, name) in enumerate(self.arguments.items())
         ]
         return LoopFunction("\n".join(indented([*declarations, *lines])), tuple(self.arguments))
+
+    def column_scope(self, row: _Scope) -> _Scope:
+        return _Scope(
+            row,
+            lambda node: not node.axes.isdisjoint((self.last, Tile.AXIS)),
+            lambda leaf: leaf.strides[self.last],
+            follows_column=True,
+        )
+
+    def columns(self, row: _Scope) -> list[str]:
+        """The loops over one row. What they share goes into the row's scope."""
+        is_whole = sym.exact_quotient(self.value.shape[-1], self.lanes) is not None
+        lines: list[str] = []
+        for node in walk(self.value.expr):
+            if isinstance(node, Reduce) and self.last not in node.axes:
+                # It comes before the columns, for it may leave them a stash.
+                self.emit(node, row)
+            elif isinstance(node, Reduce) and needs_strips(node):
+                scope = self.column_scope(row)
+                reduction = self.reduction(node, scope)
+                strip, self.strip_totals[node] = reduction.down_strip(scope.lines, is_whole)
+                lines += strip
+        scope = self.column_scope(row)
+        store = self.store(self.emit(self.value.expr, scope), scope)
+        if not lines:
+            return vector_loop("column", "first", "end", is_whole, [*scope.lines, store])
+        lines += vector_loop("column", "strip", "strip_end", is_whole, [*scope.lines, store])
+        return blocked_loop("strip", "strip_end", "first", "end", STRIP_COLUMNS, lines)
 
     def odometer(self) -> tuple[list[str], list[str]]:
         """Code that finds the first row's indices, and code that steps to the next row's."""
@@ -121,11 +147,6 @@ class _LoopWriter:
             start.insert(1, f"int64_t i{axis} = i0 % {size}; i0 /= {size};")
             advance = f"if (++i{axis} == {size}) {{ i{axis} = 0; {advance} }}"
         return start, [advance]
-
-    def vector_loop(self, index: str, first: str, end: str, size: Size, body: _Scope) -> list[str]:
-        is_whole = sym.exact_quotient(size, self.lanes) is not None
-        macro = "FOR_WHOLE_VECTORS" if is_whole else "FOR_VECTORS"
-        return [f"{macro}({index}, {first}, {end}, {{", *indented(body.lines), "})"]
 
     def size(self, size: Size) -> str:
         if isinstance(size, int):
@@ -175,7 +196,7 @@ class _LoopWriter:
                 text = self.load(node, scope)
                 return f"TRUTH({text} != 0)" if node.dtype == DType.BOOL else text
             case Reduce():
-                return self.reduce(node, scope)
+                return self.strip_totals.get(node) or self.reduce(node, scope)
         assert isinstance(node, Compute)
         return operation(node, [self.emit(child, scope) for child in node.children])
 
@@ -219,6 +240,12 @@ class _LoopWriter:
 
     def reduce(self, node: Reduce, scope: _Scope) -> str:
         """Along the lanes if the result is the same for the whole row, else down the columns."""
+        reduction = self.reduction(node, scope)
+        lines, total = reduction.down_columns() if scope.follows_column else reduction.along_lanes()
+        scope.lines += lines
+        return total
+
+    def reduction(self, node: Reduce, scope: _Scope) -> Reduction:
         across = not scope.follows_column
         body = _Scope(
             scope,
@@ -233,23 +260,9 @@ class _LoopWriter:
             body.lines.append(
                 f"store_{element_type(node.dtype)}({self.stash_address(body)}, n, {term});"
             )
-
-        combine = f"{node.op}_{element_type(node.dtype)}"
-        identity = self.emit(reduction_identity(node.op, node.dtype), scope)
-        # Four partial results take turns, so that none waits for the one before.
-        a, b, c, d = (f"{term}{letter}{len(scope.lines)}" for letter in "abcd")
-        kind = vector_type(node.dtype)
-        scope.lines += [f"{kind} {name} = {identity};" for name in (a, b, c, d)]
-        masked = f"first_lanes(n) ? {term} : {identity}" if across else term
-        body.lines.append(f"const {kind} next = {combine}({a}, {masked});")
-        body.lines.append(f"{a} = {b}; {b} = {c}; {c} = {d}; {d} = next;")
+        self.count += 1
         extent = self.size(node.extent)
-        total = f"{combine}({combine}({a}, {b}), {combine}({c}, {d}))"
-        if across:
-            scope.lines += self.vector_loop("r", "0", extent, node.extent, body)
-            return f"ACROSS_LANES({combine}, {total})"
-        scope.lines += [f"for (int64_t r = 0; r < {extent}; r++) {{", *indented(body.lines), "}"]
-        return total
+        return Reduction(node, f"v{self.count}", extent, body.lines, term, self.lanes)
 
     def unbound(self, body: Expr) -> Expr:
         """A reduction's body, as it reads with the column in place of the reduction's index."""

@@ -111,3 +111,9 @@ def _cast(value: str, source: DType, target: DType) -> str:
 
 def indented(lines: Iterable[str]) -> list[str]:
     return ["  " + line for line in lines]
+
+
+def vector_loop(index: str, first: str, end: str, is_whole: bool, lines: list[str]) -> list[str]:
+    """Run the lines for each vector of a range. ``is_whole`` says that the last one is full."""
+    macro = "FOR_WHOLE_VECTORS" if is_whole else "FOR_VECTORS"
+    return [f"{macro}({index}, {first}, {end}, {{", *indented(lines), "})"]

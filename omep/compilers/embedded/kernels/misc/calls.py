@@ -32,6 +32,7 @@ class Recurrent(Call):
     header = "misc/recurrent.h"
 
     steps: Size
+    longest: Size
     batch: Size
     hidden: int
     is_reversed: bool
@@ -86,6 +87,7 @@ class Transpose(Call):
     batches: Size
     rows: Size
     columns: Size
+    element_bytes: int
     from_: Tensor
     from_batch: Batch
     from_row: Size
@@ -100,6 +102,7 @@ class Transpose(Call):
             batches=sym.product(source.shape[:-2]),
             rows=source.shape[-2],
             columns=source.shape[-1],
+            element_bytes=source.dtype.numpy.itemsize,
             from_=source,
             from_batch=Batch.of(source),
             from_row=source.strides[-2],

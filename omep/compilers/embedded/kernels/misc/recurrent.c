@@ -101,8 +101,11 @@ int omep_recurrent(omep_runtime *rt, const omep_recurrent_args *r) {
   start(r, r->state, r->first_state);
   if (r->cell) start(r, r->cell, r->first_cell);
 
-  for (int64_t done = 0; done < r->steps; done++) {
-    const recurrent_step step = {r, r->is_reversed ? r->steps - 1 - done : done, gates};
+  for (int64_t step = r->longest; step < r->steps; step++) {
+    __builtin_memset(r->out + step * r->out_step, 0, r->batch * hidden * sizeof *r->out);
+  }
+  for (int64_t done = 0; done < r->longest; done++) {
+    const recurrent_step step = {r, r->is_reversed ? r->longest - 1 - done : done, gates};
     multiply(rt, r, r->state, hidden, r->weights, gates, r->cell ? 4 : 2);
     if (!r->cell && r->bias_before_reset) {
       multiply(rt, r, r->state, hidden, r->candidate_weights, gates + 2 * hidden, 1);

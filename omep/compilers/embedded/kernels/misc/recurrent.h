@@ -5,9 +5,10 @@
 #include "runtime/common.h"
 
 typedef struct {
-  int64_t steps, batch, hidden;
+  /* No sequence has more steps than the longest, and the states of later ones are zeros. */
+  int64_t steps, longest, batch, hidden;
   bool is_reversed;
-  /* [steps][batch][gates * hidden]: the input's part of each gate, biases included. */
+  /* [longest][batch][gates * hidden]: the input's part of each gate, biases included. */
   const float *inputs;
   /* Packed. A GRU has its update and reset gates in the first, and its candidate in the second. */
   const float *weights, *candidate_weights;

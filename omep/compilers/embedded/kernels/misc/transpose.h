@@ -1,4 +1,4 @@
-/* Transposition of 32-bit elements. */
+/* Transposition of elements of 1, 2, 4 or 8 bytes. */
 #ifndef OMEP_TRANSPOSE_H
 #define OMEP_TRANSPOSE_H
 
@@ -9,7 +9,7 @@ void omep_transpose_block(float *to, int64_t to_row, const float *from, int64_t 
                           int64_t rows, int64_t columns);
 
 typedef struct {
-  int64_t batches, rows, columns;
+  int64_t batches, rows, columns, element_bytes;
   const void *from;
   omep_batch from_batch;
   int64_t from_row;

@@ -7,6 +7,7 @@ int snprintf(char *to, size_t size, const char *format, ...);
 /* Enough tasks that a thread which falls behind does not hold the others up. */
 #define TASKS_PER_THREAD 32
 #define LOOP_BLOCK_CYCLES 8000
+#define WIDE_BLOCK 1024
 
 typedef struct {
   void (*work)(const void *context, int64_t unit);
@@ -61,7 +62,10 @@ void omep_run_loop(omep_runtime *rt, omep_loop loop, int64_t rows, int64_t colum
   }
   loop_job job = {loop, rows, columns, ceil_div(LOOP_BLOCK_CYCLES, row_cycles), columns, 1};
   if (may_cut_rows) {
-    job.block_columns = even_part(columns, LOOP_BLOCK_CYCLES / cycles * LANES, LANES);
+    /* A reduction down narrow blocks would use little of each stretch of memory that it fetches. */
+    const int64_t share = ceil_div(columns, ceil_div(rt->threads, rows));
+    const int64_t least = round_up(min_size(share, WIDE_BLOCK), LANES);
+    job.block_columns = even_part(columns, max_size(LOOP_BLOCK_CYCLES / cycles * LANES, least), LANES);
     job.column_blocks = ceil_div(columns, job.block_columns);
   }
   omep_parallel(rt, run_loop_block, &job, ceil_div(rows, job.block_rows) * job.column_blocks,

@@ -27,16 +27,29 @@
 
 INLINE vf32 clamp_f32(vf32 x, float low, float high) { return min_f32(max_f32(x, low), high); }
 
-INLINE vf32 exp_f32(vf32 x) {
-  x = clamp_f32(x, -104.f, 89.f);
-  const vf32 rounded = x * LOG2_E + ROUNDER, whole = rounded - ROUNDER;
+/* Splits exp(x) into the result and a power of two, whose biased exponent is in the low bits. */
+INLINE vf32 exp_factor(vf32 x, vi32 *biased) {
+  const vf32 rounded = x * LOG2_E + (ROUNDER + 127), whole = rounded - (ROUNDER + 127);
   vf32 rest = x - whole * LN2_HIGH;
   rest = rest - whole * LN2_LOW;
-  const vf32 power = POLYNOMIAL(rest, 1.384353849e-3f, 8.374254801e-3f, 4.166800867e-2f,
-                                1.666643012e-1f, 4.999999417e-1f, 1.f, 1.f);
-  /* Two factors reach both subnormal results and infinity. */
-  const vi32 exponent = (vi32)rounded - (vi32)(vf32)ROUNDER, half = exponent >> 1;
-  return power * (vf32)((half + 127) << 23) * (vf32)((exponent - half + 127) << 23);
+  *biased = (vi32)rounded;
+  return POLYNOMIAL(rest, 1.384353849e-3f, 8.374254801e-3f, 4.166800867e-2f, 1.666643012e-1f,
+                    4.999999417e-1f, 1.f, 1.f);
+}
+
+INLINE vf32 exp_f32(vf32 x) {
+  vi32 biased;
+  const vf32 factor = exp_factor(clamp_f32(x, -104.f, 89.f), &biased);
+  /* Two powers reach both subnormal results and infinity. */
+  const vi32 twice = biased + 127, half = twice >> 1;
+  return factor * (vf32)(half << 23) * (vf32)((twice - half) << 23);
+}
+
+/* One power will do: it is 0 or infinite only where the result is 1, or too small to be normal. */
+INLINE vf32 sigmoid_f32(vf32 x) {
+  vi32 biased;
+  const vf32 factor = exp_factor(-clamp_f32(x, -89.f, 88.f), &biased);
+  return 1.f / (factor * (vf32)(biased << 23) + 1.f);
 }
 
 /* For softmax: x is at most 0, and results too small to be normal become 0. It is right up to 88 too,

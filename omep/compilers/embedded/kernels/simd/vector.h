@@ -89,6 +89,16 @@ INLINE uint64_t first_bytes(const uint8_t *from, int n) {
   INLINE v##T load_strided_##T(const T *from, int64_t stride, int n) {                            \
     if (stride == 1) return load_##T(from, n);                                                    \
     v##T value;                                                                                   \
+    if (__builtin_constant_p(stride) && n == LANES && stride >= -1 && stride <= 4 && stride) {    \
+      /* A few whole vectors hold all the lanes, so the compiler can shuffle them into place. */  \
+      const int last = (LANES - 1) * (stride - 1);                                                \
+      UNROLL for (int lane = 0; lane < LANES; lane++) {                                           \
+        const int at = lane * stride, whole = at / LANES * LANES;                                 \
+        const int start = stride < 0 ? 1 - LANES : whole < last ? whole : last;                   \
+        value[lane] = load_##T(from + start, LANES)[at - start];                                  \
+      }                                                                                           \
+      return value;                                                                               \
+    }                                                                                             \
     UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] = from[lane < n ? lane * stride : 0]; \
     return value;                                                                                 \
   }                                                                                               \
@@ -144,5 +154,37 @@ DEFINE_VECTOR(u64, uint64_t)
     const int64_t i = (end) - n;                                                                  \
     __VA_ARGS__                                                                                   \
   }
+
+/* Heads a loop over the blocks [start, stop) of a range. An empty range has one empty block. */
+#define FOR_BLOCKS(start, stop, first, end, size)                                                 \
+  for (int64_t start = (first), stop, more = 1;                                                   \
+       more && (stop = (more = (end) - start > (size)) ? start + (size) : (end), true); start = stop)
+
+/* Takes as many whole groups of `ways` vectors from a range as it has, and moves `first` past them.
+ * The body combines one vector into `partial`, of which each way has its own. */
+#define COMBINE_IN_WAYS(ways, combine, total, identity, i, first, end, ...)                       \
+  if ((end) - first >= ways * LANES) {                                                            \
+    __typeof__(total) partials[ways];                                                             \
+    UNROLL for (int way = 0; way < ways; way++) partials[way] = way ? identity : total;           \
+    ROLLED for (; (end) - first >= ways * LANES; first += ways * LANES) {                         \
+      UNROLL for (int way = 0; way < ways; way++) {                                               \
+        const int n = LANES;                                                                      \
+        const int64_t i = first + way * LANES;                                                    \
+        __typeof__(total) partial = partials[way];                                                \
+        __VA_ARGS__                                                                               \
+        partials[way] = partial;                                                                  \
+      }                                                                                           \
+    }                                                                                             \
+    UNROLL for (int half = ways / 2; half; half /= 2) {                                           \
+      UNROLL for (int way = 0; way < half; way++) {                                               \
+        partials[way] = combine(partials[way], partials[way + half]);                             \
+      }                                                                                           \
+    }                                                                                             \
+    total = partials[0];                                                                          \
+  }
+
+/* Moves a block's sum into a float64 carry. After the last block, the whole carry comes back. */
+#define CARRY(carry, sum, is_last)                                                                \
+  (carry += CONVERT(sum, vf64), sum = (is_last) ? CONVERT(carry, __typeof__(sum)) : 0)
 
 #endif

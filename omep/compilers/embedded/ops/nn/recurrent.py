@@ -12,6 +12,7 @@ from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.packing import packed_panels
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -60,6 +61,11 @@ def _lengths(b: Builder, op: Operation) -> Tensor | None:
     return lengths
 
 
+def _longest(b: Builder, lengths: Tensor, steps: Size) -> Size:
+    (longest,) = b.sizes(b.reduce("max", lengths, [0]))
+    return sym.minimum(sym.maximum(longest, 0), steps)
+
+
 @operator("LSTM", "GRU", reads=Reads.MEMORY)
 def lower_recurrent(b: Builder, op: Operation) -> list[Tensor]:
     op.require_types(DType.FLOAT32)
@@ -71,6 +77,7 @@ def lower_recurrent(b: Builder, op: Operation) -> list[Tensor]:
     weights = _input(b, op, 1, (count, width, features))
     recurrence = _input(b, op, 2, (count, width, hidden))
     biases, lengths = _input(b, op, 3, (count, 2 * width)), _lengths(b, op)
+    longest = steps if lengths is None else _longest(b, lengths, steps)
     firsts = [_input(b, op, at, (count, batch, hidden)) for at in ((5, 6) if is_lstm else (5,))]
     lasts = [empty(x.dtype, first.shape) for first in firsts]
     out = empty(x.dtype, (steps, count, batch, hidden))
@@ -89,9 +96,10 @@ def lower_recurrent(b: Builder, op: Operation) -> list[Tensor]:
             is_gate = position((width,), 0).map("less", 2 * hidden)
             state_bias = is_gate.map("where", state_bias.expr, 0)
         total_bias = b.in_memory(bias.sliced(0, 0, width).map("add", state_bias.expr))
-        inputs = matmul(b, x, _of_direction(weights, direction).swapped(0, 1))
+        inputs = matmul(b, x.sliced(0, 0, longest), _of_direction(weights, direction).swapped(0, 1))
         call = Recurrent(
             steps=steps,
+            longest=longest,
             batch=batch,
             hidden=hidden,
             is_reversed=is_reversed,

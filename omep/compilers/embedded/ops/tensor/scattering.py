@@ -16,6 +16,7 @@ from omep.compilers.embedded.ops.tensor.gathering import (
     tuple_offsets,
 )
 from omep.graph import symbolic as sym
+from omep.graph.model import HALVES
 from omep.graph.symbolic import Size
 
 
@@ -47,7 +48,7 @@ def _require_updates(b: Builder, updates: Tensor, shape: tuple[Size, ...]) -> No
         b.require_equal(have, want, "the sizes of updates and indices", argument=True)
 
 
-@operator("ScatterND", reads=Reads.MEMORY)
+@operator("ScatterND", reads=Reads.MEMORY, accepts=HALVES)
 def lower_scatter_nd(b: Builder, op: Operation) -> Tensor:
     data, indices = op[0], op[1]
     depth = indices.shape[-1] if indices.rank else None
@@ -60,7 +61,7 @@ def lower_scatter_nd(b: Builder, op: Operation) -> Tensor:
     return result
 
 
-@operator("ScatterElements", "Scatter", reads=Reads.MEMORY)
+@operator("ScatterElements", "Scatter", reads=Reads.MEMORY, accepts=HALVES)
 def lower_scatter_elements(b: Builder, op: Operation) -> Tensor:
     data = op[0]
     axis = op.axis(data.rank, 0)

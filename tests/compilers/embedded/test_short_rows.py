@@ -1,0 +1,40 @@
+"""Loops whose rows are shorter than a vector, when compiling or only at run time."""
+
+from tests.compilers.embedded.expressions import calls, check, dynamic, fed, op, printed
+from tests.support import int64
+
+WIDTHS = [0, 1, 2, 3, 5, 6, 7, 8, 11, 12, 33]
+
+
+def _decoded(x, bias):
+    """Costly operations on both sides of a broadcast, as in a detector's boxes."""
+    return op("Exp", op("Mul", op("Sigmoid", op("Add", x, bias)), bias))
+
+
+def test_rows_merge_unless_an_operand_is_broadcast(machine):
+    x = fed((3, 19, 2), (3, 19, 2), (1, 19, 2), (3, 1, 2), (3, 0, 2), (1, 1, 2))
+    y = fed((3, 19, 2), (1, 19, 2), (1, 19, 2), (3, 19, 2), (3, 1, 2), (3, 19, 2))
+    result = op("Sigmoid", op("Add", x, y))
+    assert calls([result], "run_loop") == 1
+    assert "2*select(" in printed([result])
+    any_width = [dynamic(*((5, n) for n in WIDTHS), last) for last in ((5, 1), (1, 4))]
+    check([result, op("Tanh", op("Sub", *any_width))], machine=machine)
+
+
+def test_costly_work_moves_out_of_short_rows(machine):
+    narrow, wide = (_decoded(fed((41, n), (0, n), (1, n)), fed((n,))) for n in (3, 63))
+    assert (calls([narrow], "run_loop"), calls([wide], "run_loop")) == (3, 1)
+    x = dynamic(*((13, n) for n in WIDTHS))
+    results = [narrow, _decoded(x, dynamic(*((n,) for n in WIDTHS)))]
+    results.append(
+        op("Concat", op("Tanh", op("Slice", x, int64(1), int64(3), int64(1))), x, axis=1)
+    )
+    check(results, machine=machine)
+
+
+def test_short_reductions_run_across_the_rows(machine):
+    x = dynamic(*((19, n) for n in WIDTHS[1:]))
+    results = [op("Tanh", op("ReduceSum", x, int64(1))), op("ArgMax", x, axis=1)]
+    assert calls(results[:1], "run_loop") == 3
+    results += [op("ReduceMax", fed((19, n), (8, n)), int64(1)) for n in (2, 3, 4, 5)]
+    check(results, machine=machine)
