@@ -9,6 +9,8 @@ from omep.compilers.interface import Survey
 from omep.graph.links import Links
 from omep.graph.model import DType, Graph, TensorType
 
+FOR_SPEED = "declined for speed"
+
 _CALL = 0.5
 _TENSOR = 1.0
 #: A node by itself gains nothing from fusion, and a small one may well lose to ORT's own kernel.
@@ -17,6 +19,11 @@ _ALONE = 3.0
 _BYTES_PER_MICROSECOND = 20_000
 #: ORT gives these their input's buffer, where a region must copy it.
 _VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+
+
+def for_speed(why: str) -> str:
+    """The report's reason for a node that could be compiled, and is not."""
+    return f"{FOR_SPEED}: {why} (placement=all compiles it anyway)"
 
 
 def typical_bytes(name: str, graph: Graph, survey: Survey) -> float:

@@ -10,6 +10,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from omep.graph.links import Links
+from omep.graph.model import DType
+from omep.partition.costs import for_speed
 from omep.partition.regions import DisjointSets
 
 _ACTIVATIONS = "Relu LeakyRelu Sigmoid Tanh HardSigmoid HardSwish Clip"
@@ -19,6 +21,7 @@ _KEEPS_BLOCKED_LAYOUT = frozenset(
     "QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearConcat "
     "QLinearGlobalAveragePool".split()
 )
+_MULTIPLYING = frozenset({"Conv", "Gemm", "MatMul", "QGemm", "QLinearConv", "QLinearMatMul"})
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ _FUSIONS = {
     "MatMul": Pattern("MatMul and its bias or scale", ("Transpose",), ("Add Mul Div",)),
     "Gemm": Pattern("Gemm and its activation", after=(_ACTIVATIONS,)),
     "Conv": Pattern("Conv and its epilogue", after=(f"Add {_ACTIVATIONS}", _ACTIVATIONS)),
-    "MatMulInteger": Pattern("quantised MatMul", after=("Cast", "Mul", "Add")),
-    "DynamicQuantizeLinear": Pattern("quantised MatMul", after=("MatMulInteger Mul",)),
+    "MatMulInteger": Pattern("quantized MatMul", after=("Cast", "Mul", "Add")),
+    "DynamicQuantizeLinear": Pattern("quantized MatMul", after=("MatMulInteger Mul",)),
     "Softmax": Pattern("attention", ("Add Div Mul Where MatMul",) * 4, ("MatMul",)),
     "Gelu": Pattern("Gelu and its bias", ("Add",)),
     "Erf": Pattern("Gelu", ("Div Mul",), ("Add", "Mul", "Mul")),
@@ -51,6 +54,8 @@ _FUSIONS = {
 class Group:
     name: str
     nodes: list[int]
+    #: If one of these stays on ORT, all do. By default, if any node does.
+    anchors: list[int] | None = None
 
 
 def fused_groups(links: Links) -> list[Group]:
@@ -83,7 +88,7 @@ def _members(links: Links, anchor: int, pattern: Pattern) -> Iterator[int]:
         yield from edge
 
 
-def quantised_groups(links: Links) -> list[Group]:
+def quantized_groups(links: Links) -> list[Group]:
     """Each operator with the DequantizeLinear before it and the QuantizeLinear after it."""
     sets = DisjointSets()
     members: set[int] = set()
@@ -91,13 +96,13 @@ def quantised_groups(links: Links) -> list[Group]:
         if node.op_type != "DequantizeLinear":
             continue
         for operator in links.after[source]:
-            for member in (operator, *_quantisers(links, operator)):
+            for member in (operator, *_quantizers(links, operator)):
                 sets.join(member, source)
                 members.update((member, source))
-    return [Group("a quantised operator", nodes) for nodes in sets.sets(sorted(members))]
+    return [Group("a quantized operator", nodes) for nodes in sets.sets(sorted(members))]
 
 
-def _quantisers(links: Links, operator: int) -> Iterator[int]:
+def _quantizers(links: Links, operator: int) -> Iterator[int]:
     for reader in links.after[operator]:
         if links.op_type(reader) == "QuantizeLinear":
             yield reader
@@ -105,6 +110,28 @@ def _quantisers(links: Links, operator: int) -> Iterator[int]:
             for last in links.after[reader]:
                 if links.op_type(last) == "QuantizeLinear":
                     yield from (reader, last)
+
+
+def quantized_networks(links: Links) -> list[Group]:
+    """The layers that hand each other quantized tensors, anchored by those that multiply.
+
+    ORT converts such a network as a whole, to unsigned bytes and to channels last. A layer at a
+    cut misses that and may run in float32, which costs more than the other nodes could gain.
+    """
+    sets, types = DisjointSets(), links.graph.types
+    for group in quantized_groups(links):
+        for member in group.nodes:
+            sets.join(member, group.nodes[0])
+    for name, producer in links.producer.items():
+        is_bytes = name in types and types[name].dtype in (DType.INT8, DType.UINT8)
+        if is_bytes or links.op_type(producer) == "QuantizeLinear":
+            for reader in links.readers.get(name, ()):
+                sets.join(reader, producer)
+    return [
+        Group("a quantized network", nodes, [i for i in nodes if links.op_type(i) in _MULTIPLYING])
+        for nodes in sets.sets(range(len(links.before)))
+        if len(nodes) > 1
+    ]
 
 
 def blocked_layout_followers(links: Links, left: Container[int]) -> Mapping[int, str]:
@@ -115,11 +142,11 @@ def blocked_layout_followers(links: Links, left: Container[int]) -> Mapping[int,
         if node.op_type in ("Conv", "QLinearConv") and index in left:
             kernel = links.graph.constants.get(node.inputs[1])
             sources = {node.op_type, *map(links.op_type, links.before[index])}
-            is_quantised = not sources.isdisjoint(("QLinearConv", "DequantizeLinear"))
-            if is_quantised or (kernel is not None and kernel.ndim == 4):
+            is_quantized = not sources.isdisjoint(("QLinearConv", "DequantizeLinear"))
+            if is_quantized or (kernel is not None and kernel.ndim == 4):
                 blocked.add(index)
         elif node.op_type in _KEEPS_BLOCKED_LAYOUT and not blocked.isdisjoint(links.before[index]):
             blocked.add(index)
             if index not in left:
-                followers[index] = "ORT keeps it in the blocked layout of the Conv before it"
+                followers[index] = for_speed("ORT keeps it in the blocked layout of its Conv")
     return followers

@@ -9,16 +9,16 @@ from omep.compilers.interface import Survey
 from omep.graph.links import Links
 from omep.options import Options
 from omep.partition import patterns
-from omep.partition.costs import net_gain
+from omep.partition.costs import FOR_SPEED, for_speed, net_gain
 from omep.partition.lost_ranks import lost_ranks
 from omep.partition.patterns import Group
 from omep.partition.regions import assign_phases, regions, stretches
 
 #: Leaving nodes out changes the regions, which may leave out more. This bounds the rounds.
 _PATIENT_ROUNDS = 6
-_QUANTISED = "its DequantizeLinear, operator and QuantizeLinear group cannot be compiled whole"
-_NO_GAIN = "too little to gain over ORT here (placement=all compiles it anyway)"
-_SLOWER = "ORT's kernel should be faster (placement=all compiles it anyway)"
+_QUANTIZED = "its DequantizeLinear, operator and QuantizeLinear group cannot be compiled whole"
+_NO_GAIN = for_speed("too little to gain over ORT here")
+_SLOWER = for_speed("ORT's kernel should be faster")
 _UNUSED = "nothing uses its result"
 
 
@@ -43,14 +43,14 @@ def partition(
         if node.op_type in options.exclude_ops:
             left[index] = "exclude_ops names it"
     weigh = weighs_costs(survey, options)
-    quantised = patterns.quantised_groups(links)
-    fused = patterns.fused_groups(links) if weigh else []
+    quantized = patterns.quantized_groups(links)
+    fused = [*patterns.fused_groups(links), *patterns.quantized_networks(links)] if weigh else []
     rounds = 0
     while True:
         rounds += 1
-        _leave_whole_patterns(links, left, quantised, fused, weigh)
+        _leave_whole_patterns(links, left, quantized, fused, weigh)
         phases = assign_phases(links, left)
-        dropped = dict.fromkeys(_split_nodes(quantised, phases), _QUANTISED)
+        dropped = dict.fromkeys(_split_nodes(quantized, phases), _QUANTIZED)
         for stretch in stretches(links, phases):
             if not links.boundary(stretch)[1]:
                 dropped.update(dict.fromkeys(stretch, _UNUSED))
@@ -60,25 +60,27 @@ def partition(
             return Partition(regions(phases), dict(sorted(left.items())))
         left = dropped | left
         if rounds == _PATIENT_ROUNDS:
-            for group in (*quantised, *fused):
+            for group in (*quantized, *fused):
                 for index in group.nodes:
-                    left.setdefault(index, _NO_GAIN if weigh else _QUANTISED)
+                    left.setdefault(index, _NO_GAIN if weigh else _QUANTIZED)
         elif rounds == 2 * _PATIENT_ROUNDS:
             return Partition([], dict.fromkeys(range(len(phases)), _NO_GAIN) | left)
 
 
 def _leave_whole_patterns(
-    links: Links, left: dict[int, str], quantised: list[Group], fused: list[Group], weigh: bool
+    links: Links, left: dict[int, str], quantized: list[Group], fused: list[Group], weigh: bool
 ) -> None:
     for _ in range(_PATIENT_ROUNDS):
         count = len(left)
-        for group in (*quantised, *fused):
-            cause = next((index for index in group.nodes if index in left), None)
+        for number, group in enumerate((*quantized, *fused)):
+            anchors = group.nodes if group.anchors is None else group.anchors
+            cause = next((index for index in anchors if index in left), None)
             if cause is None:
                 continue
-            reason = f"ORT may fuse it with the {links.op_type(cause)} left there ({group.name})"
+            is_choice = number >= len(quantized) or left[cause].startswith(FOR_SPEED)
+            reason = f"ORT runs it with the {links.op_type(cause)} left there, as {group.name}"
             for index in group.nodes:
-                left.setdefault(index, reason)
+                left.setdefault(index, for_speed(reason) if is_choice else reason)
         if weigh:
             left.update(patterns.blocked_layout_followers(links, left))
         if len(left) == count:
@@ -97,9 +99,9 @@ def _losers(stretch: list[int], gains: Mapping[int, float], first_try: bool) -> 
     return dict.fromkeys(slow, _SLOWER) if slow and first_try else dict.fromkeys(stretch, _NO_GAIN)
 
 
-def keep_quantised_groups_whole(links: Links, proposal: Partition) -> Partition:
+def keep_quantized_groups_whole(links: Links, proposal: Partition) -> Partition:
     """Drop the regions that hold only part of such a group, as splitting a region may make."""
-    groups = patterns.quantised_groups(links)
+    groups = patterns.quantized_groups(links)
     kept, left = proposal.regions, dict(proposal.refusals)
     while True:
         places = [0] * len(links.before)
@@ -109,5 +111,5 @@ def keep_quantised_groups_whole(links: Links, proposal: Partition) -> Partition:
         split = set(_split_nodes(groups, places))
         if not split:
             return Partition(kept, left)
-        left.update({i: _QUANTISED for r in kept if not split.isdisjoint(r) for i in r})
+        left.update({i: _QUANTIZED for r in kept if not split.isdisjoint(r) for i in r})
         kept = [region for region in kept if split.isdisjoint(region)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from omep.compilers.interface import Survey
 from omep.partition.placement import (
     Partition,
-    keep_quantised_groups_whole,
+    keep_quantized_groups_whole,
     partition,
     weighs_costs,
 )
@@ -92,5 +92,5 @@ def recover(
                 left = dict.fromkeys(failure.nodes, reason) | left
     built = [result for result in results if isinstance(result, PlannedRegion)] + search.pieces
     by_nodes = {region.nodes: region for region in built if region.nodes[0] not in left}
-    final = keep_quantised_groups_whole(links, Partition(sorted(by_nodes), left))
+    final = keep_quantized_groups_whole(links, Partition(sorted(by_nodes), left))
     return [by_nodes[nodes] for nodes in final.regions], final.refusals

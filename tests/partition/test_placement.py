@@ -9,7 +9,7 @@ from omep.compilers.interface import Survey
 from omep.graph.links import Links
 from omep.graph.model import DType, Graph, Node, TensorType
 from omep.options import Options
-from omep.partition.placement import Partition, keep_quantised_groups_whole, partition
+from omep.partition.placement import Partition, keep_quantized_groups_whole, partition
 
 KERNEL = np.zeros((8, 8, 3, 3), np.float32)
 
@@ -55,7 +55,7 @@ def tangles(draw):
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(tangles(), st.sampled_from(["auto", "all"]), st.sampled_from([-50, 0, 100]))
-def test_regions_form_no_cycle_and_split_no_quantised_group(links, placement, gain):
+def test_regions_form_no_cycle_and_split_no_quantized_group(links, placement, gain):
     regions = place(links, "Odd", {"Mul": gain, "Add": gain}, placement=placement)
     unit = {name: region for region in regions for name in region.split()}
     sorter = graphlib.TopologicalSorter()
@@ -92,13 +92,13 @@ def test_exclude_ops():
     assert place(links, exclude_ops=frozenset({"Neg"})) == ["a", "c"]
 
 
-QUANTISED = """p QuantizeLinear x; a DequantizeLinear p; k DequantizeLinear w; b Conv a k;
+QUANTIZED = """p QuantizeLinear x; a DequantizeLinear p; k DequantizeLinear w; b Conv a k;
     r Relu b; q QuantizeLinear r; y Neg q"""
 
 
 @pytest.mark.parametrize("refused", ["Conv", "DequantizeLinear", "Relu"])
-def test_a_quantised_group_leaves_together(refused):
-    assert place(links_of(QUANTISED), refused, placement="all") == ["p", "y"]
+def test_a_quantized_group_leaves_together(refused):
+    assert place(links_of(QUANTIZED), refused, placement="all") == ["p", "y"]
 
 
 def test_a_dequantize_waits_for_its_operator():
@@ -106,9 +106,9 @@ def test_a_dequantize_waits_for_its_operator():
     assert place(links, "Odd", placement="all") == ["p", "a b"]
 
 
-def test_pieces_that_split_a_quantised_group_are_dropped():
+def test_pieces_that_split_a_quantized_group_are_dropped():
     pieces = Partition([(0,), (1, 2), (3, 4, 5), (6,)], {})
-    result = keep_quantised_groups_whole(links_of(QUANTISED), pieces)
+    result = keep_quantized_groups_whole(links_of(QUANTIZED), pieces)
     assert (result.regions, sorted(result.refusals)) == ([(0,), (6,)], [1, 2, 3, 4, 5])
 
 
@@ -131,6 +131,26 @@ def test_auto_leaves_alone_what_ort_would_fuse(pattern, refused):
     links = links_of(f"{pattern}; y Neg z")
     assert place(links, refused) == ["y"]
     assert "z" in " ".join(place(links, refused, placement="all")).split()
+
+
+NETWORK = """s Sub x w; p QuantizeLinear s; a DequantizeLinear p; b Conv a w; q QuantizeLinear b;
+    c DequantizeLinear q; d Odd c; r QuantizeLinear d; e DequantizeLinear r; f Gemm e w;
+    t QuantizeLinear f; g DequantizeLinear t; h Abs g; y Neg h"""
+
+
+def test_a_quantized_network_stays_whole_if_a_layer_that_multiplies_stays():
+    links = links_of(NETWORK)
+    assert place(links, "Conv") == place(links, gains={"Conv": -10_000}) == ["s", "y"]
+    assert place(links, "Odd") == ["s p a b q", "e f t g h y"]
+
+
+def test_the_reason_says_when_speed_decided():
+    links = links_of(f"{NETWORK}; m MatMul x x; n Add m w; o Neg x")
+    refusals = {i: "refused" for i, n in enumerate(links.graph.nodes) if n.op_type == "MatMul"}
+    result = partition(links, Survey(refusals, gains={3: -1.0}), Options())
+    reasons = [reason for i, reason in result.refusals.items() if i not in refusals]
+    assert all(reason.startswith("declined for speed") for reason in reasons)
+    assert result.regions == []
 
 
 def test_a_stretch_must_pay_for_its_boundary():
