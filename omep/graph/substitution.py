@@ -25,7 +25,7 @@ def _outermost(size: Size) -> list[Atom]:
     return [atom for monomial, _ in sym.terms_of(size) for atom in monomial]
 
 
-def innermost_first(size: Size, done: Container[Atom]) -> Iterator[Atom]:
+def innermost_first(size: Size, done: Container[object]) -> Iterator[Atom]:
     """The size's atoms that are not done, each after those of its arguments.
 
     The caller marks each as done before it takes the next. There is no recursion, for sizes nest

@@ -17,6 +17,8 @@ from omep.graph.interned import Interned
 Size: TypeAlias = "int | Sym"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
+#: Sizes nest as deeply as a model is long, so a longer one prints as a name.
+_LONGEST_PRINTED = 64
 #: The layers of a model ask the same few questions again and again.
 _remembered = functools.lru_cache(maxsize=4096)
 
@@ -45,12 +47,21 @@ class Atom(metaclass=Interned):
         self.op, self.args, self.low, self.high, self.hint = op, args, low, high, hint
         #: Sorts atoms the same way in every process.
         self.rank: int = hash((zlib.crc32(op.encode()), *map(_rank, args)))
+        inner = (atom for arg in args for monomial, _ in terms_of(arg) for atom in monomial)
+        #: How many atoms it takes to spell out, counted no further than is ever printed.
+        self.length: int = min(1 + sum(atom.length for atom in inner), _LONGEST_PRINTED + 1)
+
+    @property
+    def is_too_long_to_print(self) -> bool:
+        return self.length > _LONGEST_PRINTED
 
     @property
     def is_symbol(self) -> bool:
         return self.op not in _EVALUATE
 
     def __repr__(self) -> str:
+        if self.is_too_long_to_print:
+            return f"{self.op}_{self.rank % 16**6:06x}(...)"
         return f"{self.op}({', '.join(map(repr, self.args))})"
 
 

@@ -40,6 +40,8 @@ def format_program(program: Program) -> str:
 
 def _size(size: Size | Atom) -> str:
     if isinstance(size, Atom):
+        if size.is_too_long_to_print:
+            return repr(size)
         operands = [*map(_size, size.args)]
         symbol = _SYMBOLS.get(size.op)
         return symbol.format(*operands) if symbol else f"{size.op}({', '.join(operands)})"

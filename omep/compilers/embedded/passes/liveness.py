@@ -5,6 +5,7 @@ from __future__ import annotations
 from omep.compilers.embedded.ir.steps import Check, Program, Read
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
+from omep.graph.substitution import innermost_first
 
 
 def remove_dead_steps(program: Program, target: Target) -> None:
@@ -16,5 +17,6 @@ def remove_dead_steps(program: Program, target: Target) -> None:
         if is_read or isinstance(step, Check) or not buffers.isdisjoint(step.writes()):
             live.append(step)
             buffers.update(step.reads())
-            atoms |= sym.atoms_in(step.sizes())
+            for size in step.sizes():
+                atoms.update(innermost_first(size, atoms))
     program.steps = live[::-1]

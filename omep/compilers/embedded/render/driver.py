@@ -15,6 +15,7 @@ from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.compilers.embedded.render.loops import Address, render_loop
 from omep.compilers.embedded.render.vocabulary import element_type, indented, integer, real
 from omep.graph import symbolic as sym
+from omep.graph.substitution import innermost_first
 from omep.graph.symbolic import Atom, Size
 
 #: Steps to a C function. Each step's arguments take stack until its function returns.
@@ -178,27 +179,16 @@ class Driver:
     def size(self, size: Size) -> str:
         if isinstance(size, int):
             return integer(size)
-        if atom := sym.as_atom(size):
-            return self.atom(atom)
-        if size not in self.sizes:
+        for atom in innermost_first(size, self.sizes):
+            operands, array = [*map(self.size, atom.args)], self.array(atom.args)
+            self.define(atom, _ATOMS[atom.op].format(*operands, count=len(operands), array=array))
+        value = sym.as_atom(size) or size
+        if value not in self.sizes:
             terms = (
-                " * ".join([integer(scale)] * (scale != 1 or not atoms) + [*map(self.atom, atoms)])
+                " * ".join(
+                    [integer(scale)] * (scale != 1 or not atoms) + [self.sizes[a] for a in atoms]
+                )
                 for atoms, scale in size.terms
             )
             self.define(size, " + ".join(terms))
-        return self.sizes[size]
-
-    def atom(self, atom: Atom) -> str:
-        """Defines its operands first. They nest as deep as the graph, so this does not recurse."""
-        pending = [atom]
-        while pending:
-            if (last := pending.pop()) in self.sizes:
-                continue
-            inner = (a for arg in last.args for atoms, _ in sym.terms_of(arg) for a in atoms)
-            if missing := [a for a in inner if a not in self.sizes]:
-                pending += [last, *reversed(missing)]
-            else:
-                operands, array = [*map(self.size, last.args)], self.array(last.args)
-                text = _ATOMS[last.op].format(*operands, count=len(operands), array=array)
-                self.define(last, text)
-        return self.sizes[atom]
+        return self.sizes[value]
