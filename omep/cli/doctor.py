@@ -30,6 +30,8 @@ _OPTIONS = (
     "cache_dir",
 )
 
+_ORT_FILE = "onnxruntime/__init__.py"
+
 
 @dataclass(frozen=True)
 class Check:
@@ -62,6 +64,26 @@ def _cache(options: Mapping[str, str]) -> str:
 
     cache = open_cache(parse_options(options).cache_dir)
     return cache.note or str(cache.root)
+
+
+def _ort_package(_: Mapping[str, str]) -> str:
+    """ORT's builds are packages of different names with the same files, so pip lets them clash."""
+    builds = {
+        one.name: one
+        for one in importlib.metadata.distributions()
+        if f"\n{_ORT_FILE}," in f"\n{one.read_text('RECORD')}"
+    }
+    listed = " and ".join(f"{name} {one.version}" for name, one in sorted(builds.items()))
+    if len(builds) > 1:
+        problem = f"{listed} overwrite each other's files, so a GPU's provider may have vanished"
+    elif any(not one.locate_file(_ORT_FILE).exists() for one in builds.values()):
+        problem = f"{listed} has lost its files, as happens when another build is uninstalled"
+    else:
+        return listed or "ONNX Runtime was not installed by pip"
+    # The plain build is the one that comes unasked, as a dependency.
+    kept = min(builds, key=lambda name: (name == "onnxruntime", name))
+    removal = f"pip uninstall -y {' '.join(sorted(builds))}"
+    raise OmepError(f"{problem}. Run: {removal} && pip install {kept}=={builds[kept].version}")
 
 
 def _provider(options: Mapping[str, str]) -> str:
@@ -136,6 +158,7 @@ def _optional_package(name: str, purpose: str) -> Callable[[Mapping[str, str]], 
 _CHECKS: dict[str, Callable[[Mapping[str, str]], str]] = {
     "platform": _platform,
     "cache": _cache,
+    "packages": _ort_package,
     "provider": _provider,
     "embedded compiler": _embedded,
     "onnx-mlir": _onnx_mlir,
