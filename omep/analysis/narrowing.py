@@ -104,6 +104,6 @@ def write_reproducer(folder: Path, fault: Fault, options: Mapping[str, Any]) -> 
     (folder / "model.onnx").write_bytes(to_model(fault.graph).SerializeToString())
     # By position, for a tensor's name may be no name for a file.
     np.savez(folder / "inputs.npz", *(fault.feeds[name] for name in fault.graph.inputs))
-    (folder / "options.json").write_text(json.dumps(dict(options), indent=1) + "\n")
-    script = resources.files("omep.analysis").joinpath("reproduce.py.in").read_text()
-    (folder / "reproduce.py").write_text(script)
+    (folder / "options.json").write_text(json.dumps(dict(options), indent=1) + "\n", "utf-8")
+    script = resources.files("omep.analysis").joinpath("reproduce.py.in").read_text("utf-8")
+    (folder / "reproduce.py").write_text(script, "utf-8")

@@ -57,14 +57,14 @@ def build_region(
         for stage, tag in zip(lowered.stages, tags, strict=True):
             if tag:
                 _compile_stage(stage.graph, tag, folder, installation, flags, deadline)
-        (folder / "region.h").write_text(render_header(lowered, tags))
+        (folder / "region.h").write_text(render_header(lowered, tags), "utf-8")
         _build_adapter(folder, libraries, deadline)
     except CompileTimeoutError as error:
         words = f"onnx-mlir did not finish in {timeout:.3g} s (see compile_timeout)"
         raise CompileTimeoutError(words) from error
     for name in (_SLACK, _NO_OPENMP):
         (folder / name).unlink()
-    (folder / LAYOUT_FILE).write_text(json.dumps(layout_of(lowered, tags)))
+    (folder / LAYOUT_FILE).write_text(json.dumps(layout_of(lowered, tags)), "utf-8")
     details = {
         "version": installation.version,
         "flags": shlex.join(flags),
