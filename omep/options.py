@@ -133,7 +133,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def parse_options(given: Mapping[str, Any] | None = None) -> Options:
     """Read each option from ``given``, else from the environment. Empty text is the default."""
-    given = given or {}
+    given = dict(given or {})
+    # As onnx-mlir's own Python packages call it.
+    image = given.pop("compiler_image_name", None)
+    if image and given.get("compiler_image") not in (None, "", image):
+        raise OptionError("compiler_image and compiler_image_name are one option; give it once.")
+    given |= {"compiler_image": image} if image else {}
     names = [option.name for option in OPTION_TABLE]
     for name in given:
         if name not in names:

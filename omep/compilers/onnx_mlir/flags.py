@@ -12,8 +12,8 @@ from omep.native.cpu import Cpu
 _RESERVED = re.compile(
     r"o|tag|Emit.*|shapeInformation|dimParams|store-constants-to-file|help.*|version"
 )
-_ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "aarch64"}
-_MASKABLE_FEATURES = ("avx512f", "avx2", "fma")
+#: LLVM's name for each level of x86, by the width of its vectors.
+_X86_LEVELS = {16: "x86-64", 32: "x86-64-v3", 64: "x86-64-v4"}
 #: onnx-mlir's parallel sum of a whole tensor counts the elements of a short one many times.
 _PARALLEL = ("--parallel", "--parallelize-ops=onnx[.](?!Reduce).*")
 _REPEATABLE = ("Xllc", "Xopt", "L", "l")
@@ -37,24 +37,22 @@ def parse_flags(text: str | None) -> list[str]:
 
 
 def _target_flags(cpu: Cpu, llvm_cpu: str | None) -> list[str]:
-    if cpu.arch == "s390x":
-        return [f"--march={llvm_cpu}"] if llvm_cpu else []
-    # --march=native hands LLVM a CPU's name where it wants an architecture's.
-    flags = [f"--march={_ARCHITECTURES[cpu.arch]}"] if cpu.arch in _ARCHITECTURES else []
-    if llvm_cpu:
-        flags.append(f"--mcpu={llvm_cpu}")
-        if cpu.arch == "x86_64":
-            # A virtual machine may lack what the CPU's name promises.
-            lacking = [name for name in _MASKABLE_FEATURES if name not in cpu.features]
-            flags += [f"-Xllc=-mattr=-{name}" for name in lacking]
-    return flags
+    """For the CPU's feature level, which is all that a compiled model records of it.
+
+    IBM Z and Power have no levels, and their baselines no vectors, so they get the host's own name.
+    """
+    if cpu.arch == "x86_64":
+        return ["--march=x86-64", f"--mcpu={_X86_LEVELS[cpu.vector_bytes]}"]
+    if cpu.arch == "aarch64":
+        return ["--march=aarch64", "--mcpu=generic"]
+    flag = "--march" if cpu.arch == "s390x" else "--mcpu"
+    return [f"{flag}={llvm_cpu}"] if llvm_cpu else []
 
 
 def with_defaults(flags: list[str], cpu: Cpu, llvm_cpu: str | None) -> list[str]:
     """The user's flags replace the defaults of the same names."""
     named = {_name(flag) for flag in flags}.difference(_REPEATABLE)
-    target = _target_flags(cpu, llvm_cpu)
-    if "mcpu" in named or (cpu.arch == "s390x" and "march" in named):
-        target = [flag for flag in target if flag.startswith("--march") and cpu.arch != "s390x"]
-    defaults = ["-O3", *target, *_PARALLEL]
+    if cpu.arch == "s390x" and "mcpu" in named:  # There, the two are one flag.
+        named.add("march")
+    defaults = ["-O3", *_target_flags(cpu, llvm_cpu), *_PARALLEL]
     return [*(flag for flag in defaults if _name(flag) not in named), *flags]

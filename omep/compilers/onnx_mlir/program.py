@@ -37,6 +37,8 @@ class Value:
     bounds: tuple[int, int] | None = None
     #: Axes whose sizes the guard learns only from the tensor itself.
     measured_axes: tuple[int, ...] = ()
+    #: For the result of a ReduceMean: its input.
+    mean_of: Value | None = None
 
     @property
     def rank(self) -> int:

@@ -73,14 +73,15 @@ def test_a_warm_start_does_not_import_onnx(double):
 @pytest.mark.parametrize(
     ("cpu", "name", "target"),
     [
-        (named_cpu("avx512"), "znver4", ["--march=x86-64", "--mcpu=znver4"]),
-        (named_cpu("avx2"), "znver4", ["--march=x86-64", "--mcpu=znver4", "-Xllc=-mattr=-avx512f"]),
-        (named_cpu("neon"), None, ["--march=aarch64"]),
+        (named_cpu("avx512-bf16"), "znver4", ["--march=x86-64", "--mcpu=x86-64-v4"]),
+        (named_cpu("avx2"), "znver4", ["--march=x86-64", "--mcpu=x86-64-v3"]),
+        (named_cpu("sse2"), "znver4", ["--march=x86-64", "--mcpu=x86-64"]),
+        (named_cpu("neon"), "neoverse-v2", ["--march=aarch64", "--mcpu=generic"]),
         (Cpu("s390x"), "z16", ["--march=z16"]),
         (Cpu("ppc64le"), "pwr10", ["--mcpu=pwr10"]),
     ],
 )
-def test_default_flags_name_the_cpu(cpu, name, target):
+def test_default_flags_name_the_cpus_level(cpu, name, target):
     assert with_defaults([], cpu, name)[:-1] == ["-O3", *target, "--parallel"]
 
 
@@ -153,6 +154,15 @@ def test_a_container_that_runs_out_of_time_is_removed(double, monkeypatch):
     *_, compiling, removal = double.calls(".engine")
     assert removal[:2] == ["rm", "--force"]
     assert f"--name={removal[2]}" in compiling
+
+
+def test_the_image_may_have_the_name_that_onnx_mlirs_own_packages_use(double, monkeypatch):
+    options = use_engine(double, monkeypatch, "docker")
+    options["compiler_image_name"] = options.pop("compiler_image")
+    assert_matches_ort(NEGATE, FEED, **options)
+    assert "example/image:1" in double.calls(".engine")[-1]
+    with pytest.raises(OptionError, match="are one option"):
+        parse_options(options | {"compiler_image": "another"})
 
 
 def test_an_image_cannot_pass_for_an_engine_flag():

@@ -62,10 +62,19 @@ def _apply(site: Site, dtype: DType | None = None) -> Value:
 @takes("Elu Gelu HardSwish LeakyRelu Mish Selu Sigmoid", FLOATS)
 @takes("Softsign ThresholdedRelu Shrink", FLOATS)
 @takes("Abs Neg", FLOATS | SIGNED)
-@takes("Add Sub Mul", FLOATS | SIGNED)
+@takes("Add Mul", FLOATS | SIGNED)
 @takes("Not And Or Xor", BOOL)
 @takes("BitwiseNot BitwiseAnd BitwiseOr BitwiseXor", SIGNED)
 def plain(site: Site) -> Value:
+    return _apply(site)
+
+
+@takes("Sub", FLOATS | SIGNED)
+def subtract(site: Site) -> Value:
+    if site[1].mean_of is site[0]:
+        # onnx-mlir would see a spelled-out LayerNormalization here, and put its own in its place.
+        # After this equal sum, it fuses only the stable rest.
+        return site.emit("Add", site[0], site.emit("Neg", site[1]))
     return _apply(site)
 
 

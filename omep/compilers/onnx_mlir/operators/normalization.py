@@ -1,6 +1,12 @@
-"""Normalizations."""
+"""Normalizations.
+
+onnx-mlir takes a variance as mean(x²) - mean(x)², which cancels to nothing where the mean is large
+beside the spread. So it is given inputs whose mean has been taken off already.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from omep.compilers.onnx_mlir.program import Value
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, Site, refuse_if, takes
@@ -14,6 +20,12 @@ def _require_channels(site: Site, least_rank: int) -> None:
     refuse_if(any(value.dtype != x.dtype for value in site.present), "the types differ")
 
 
+def _centred(site: Site, axes: Iterable[int]) -> tuple[Value, Value]:
+    """The input less its mean along the axes, and that mean."""
+    mean = site.emit("ReduceMean", site[0], site.literal(list(axes)))
+    return site.emit("Sub", site[0], mean), mean
+
+
 @takes("BatchNormalization", FLOATS, limits="no training")
 def batch_normalization(site: Site) -> Value:
     site.only("training_mode", 0)
@@ -22,9 +34,16 @@ def batch_normalization(site: Site) -> Value:
     return site.output(site[0].shape)
 
 
-@takes("InstanceNormalization LRN", FLOAT32)
+@takes("LRN", FLOAT32)
+def local_response_normalization(site: Site) -> Value:
+    _require_channels(site, 3)
+    return site.output(site[0].shape)
+
+
+@takes("InstanceNormalization", FLOAT32)
 def instance_normalization(site: Site) -> Value:
     _require_channels(site, 3)
+    site[0], _ = _centred(site, range(2, site[0].rank))
     return site.output(site[0].shape)
 
 
@@ -54,7 +73,11 @@ def layer_normalization(site: Site) -> list[Value | None]:
     site.require_shape(1, x.shape[axis:], "scale")
     site.require_shape(2, x.shape[axis:], "bias")
     statistic = (x.dtype, [*x.shape[:axis], *[1] * (x.rank - axis)])
-    return site.outputs((x.dtype, x.shape), statistic, statistic)
+    site[0], mean = _centred(site, range(axis, x.rank))
+    results = site.outputs((x.dtype, x.shape), statistic, statistic)
+    if any(site.wanted[1:2]):
+        results[1] = site.emit("Add", mean, results[1])
+    return results
 
 
 @takes("RMSNormalization", FLOAT32, since=23)
@@ -66,3 +89,19 @@ def rms_normalization(site: Site) -> Value:
     mean = emit("ReduceMean", emit("Mul", x, x), site.literal(range(site.own_axis(-1), x.rank)))
     root = emit("Sqrt", emit("Add", mean, site.literal(site.get("epsilon", 1e-5), x.dtype)))
     return emit("Mul", emit("Div", x, root), site[1])
+
+
+@takes("LpNormalization", FLOATS)
+def lp_normalization(site: Site) -> Value:
+    """Spelled out, because onnx-mlir's own divides a vector of zeros by 0."""
+    site.only("p", 2, 1)
+    x, zero = site[0], site.literal(0, site[0].dtype)
+    norm = site.emit(f"ReduceL{site.get('p', 2)}", x, site.literal([site.own_axis(-1)]))
+    return site.emit("Where", site.emit("Equal", norm, zero), zero, site.emit("Div", x, norm))
+
+
+@takes("MeanVarianceNormalization", FLOAT32, since=9)
+def mean_variance_normalization(site: Site) -> Value:
+    axes = site.attributes["axes"] = tuple(site.axis(axis) for axis in site.get("axes", (0, 2, 3)))
+    site[0], _ = _centred(site, axes)
+    return site.output(site[0].shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from omep.compilers.onnx_mlir.program import Value
-from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, WIDE, Site, refuse_if, takes
+from omep.compilers.onnx_mlir.site import FLOATS, WIDE, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -34,6 +34,8 @@ def reduce(site: Site) -> Value:
     if site.op_type == "ReduceMean":
         guard.limit(sym.less(0, count), "take the mean of nothing")
     result = site.output(_reduced(site, axes))
+    if site.op_type == "ReduceMean":
+        result.mean_of = x
     if site.op_type == "ReduceProd" and x.rank == 1 and x.dtype == DType.INT64:
         return site.follow(result, lambda sizes: np.array(sym.product(sizes), object), x)
     return result
@@ -57,21 +59,6 @@ def along_axis(site: Site) -> Value:
         total = site.emit("ReduceSum", site.emit("Exp", shifted), axes)
         return site.emit("Sub", shifted, site.emit("Log", total))
     return site.output(x.shape)
-
-
-@takes("LpNormalization", FLOATS)
-def lp_normalization(site: Site) -> Value:
-    """Spelled out, because onnx-mlir's own divides a vector of zeros by 0."""
-    site.only("p", 2, 1)
-    x, zero = site[0], site.literal(0, site[0].dtype)
-    norm = site.emit(f"ReduceL{site.get('p', 2)}", x, site.literal([site.own_axis(-1)]))
-    return site.emit("Where", site.emit("Equal", norm, zero), zero, site.emit("Div", x, norm))
-
-
-@takes("MeanVarianceNormalization", FLOAT32, since=9)
-def mean_variance_normalization(site: Site) -> Value:
-    site.attributes["axes"] = tuple(site.axis(axis) for axis in site.get("axes", (0, 2, 3)))
-    return site.output(site[0].shape)
 
 
 @takes("CumSum", WIDE, limits="a constant axis")
