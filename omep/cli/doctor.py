@@ -9,6 +9,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from omep._version import __version__
 from omep.cli import arguments
@@ -76,7 +77,7 @@ def _ort_package(_: Mapping[str, str]) -> str:
     listed = " and ".join(f"{name} {one.version}" for name, one in sorted(builds.items()))
     if len(builds) > 1:
         problem = f"{listed} overwrite each other's files, so a GPU's provider may have vanished"
-    elif any(not one.locate_file(_ORT_FILE).exists() for one in builds.values()):
+    elif any(not Path(str(one.locate_file(_ORT_FILE))).exists() for one in builds.values()):
         problem = f"{listed} has lost its files, as happens when another build is uninstalled"
     else:
         return listed or "ONNX Runtime was not installed by pip"
