@@ -15,9 +15,10 @@ __all__ = ["InferenceSession", "__version__", "enable", "report_of"]
 
 
 def enable() -> None:
-    """Make the name "OnnxMlirProvider" work in stock onnxruntime, here and in worker processes.
+    """Make the name "OnnxMlirProvider" work in stock onnxruntime and onnxruntime-genai.
 
-    It is safe to call twice. If the provider cannot load, it warns once and sessions use the CPU.
+    It holds here and in worker processes, and is safe to call twice. If the provider cannot load,
+    it warns once and sessions use the CPU.
     """
     with _HoldForks():
         from omep.session.preload import hook
@@ -26,7 +27,7 @@ def enable() -> None:
 
 
 def report_of(session: object) -> "Report":
-    """What omep compiled in any session of ONNX Runtime's, such as one that a library made."""
+    """What omep compiled in any session of ONNX Runtime's, or in a model of onnxruntime-genai."""
     with _HoldForks():
         from omep.session import reports
 

@@ -5,6 +5,9 @@ import signal
 
 import pytest
 
+# ONNX Runtime and its genai package would otherwise report their use over the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):

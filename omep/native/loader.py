@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from omep.errors import CompileError
@@ -21,23 +24,37 @@ def load_library(path: Path, *, in_place: bool = False) -> ctypes.CDLL:
     Truncating a mapped file kills the process, so a small library is loaded from a copy that is
     then unlinked. A profiler finds its symbols only if it is loaded ``in_place``.
     """
-    expose_runtime_libraries()
-    try:
+    with _load_errors(path):
         key = file_digest(path)
         if key not in _loaded:
-            copy = (
-                None if in_place or path.stat().st_size > _LARGEST_COPY else _load_copy(path, key)
-            )
-            _loaded[key] = copy or ctypes.CDLL(str(path.absolute()))
-    except OSError as error:
-        raise CompileError(f"cannot load {path.name}: {error}") from error
+            copied = not in_place and path.stat().st_size <= _LARGEST_COPY
+            _loaded[key] = _load(path, path.parent if copied else None)
     return _loaded[key]
 
 
-def _load_copy(path: Path, key: str) -> ctypes.CDLL | None:
+def load_own_copy(path: Path, folder: Path) -> ctypes.CDLL:
+    """Load a library with globals of its own, if a copy of it can be written in the folder."""
+    with _load_errors(path):
+        return _load(path, folder)
+
+
+@contextlib.contextmanager
+def _load_errors(path: Path) -> Iterator[None]:
     try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{key}-", suffix=".so") as copy:
+        yield
+    except OSError as error:
+        raise CompileError(f"cannot load {path.name}: {error}") from error
+
+
+def _load(path: Path, copy_in: Path | None) -> ctypes.CDLL:
+    expose_runtime_libraries()
+    if copy_in:
+        # The system knows a library by its name, so no name may ever be used again.
+        prefix = f".{os.urandom(16).hex()}"
+        with (
+            contextlib.suppress(OSError),
+            tempfile.NamedTemporaryFile(dir=copy_in, prefix=prefix, suffix=".so") as copy,
+        ):
             shutil.copyfile(path, copy.name)
             return ctypes.CDLL(copy.name)
-    except OSError:
-        return None
+    return ctypes.CDLL(str(path.absolute()))

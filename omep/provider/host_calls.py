@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from omep.compilers.interface import HostCall
 from omep.errors import OmepError
@@ -49,6 +48,9 @@ def as_c_function(
     shim: ctypes.CDLL, handler: Handler, input_types: Sequence[DType], output_types: Sequence[DType]
 ) -> Any:
     """The result must be kept for as long as the shim may call it."""
+    # A program of onnxruntime-genai's has no other need of this large module.
+    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
     dtypes = [dtype.numpy for dtype in input_types]
 
     def run(address: int, tensors: Any, status: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
-from omep.native.loader import load_library
+from omep.native.loader import load_own_copy
 from omep.native.toolchain import compile_object, link_library
 
 FILE_NAME = "libomep_shim.so"
@@ -38,7 +38,7 @@ def shim_bytes(cache_dir: Path | None) -> bytes:
 
 
 def load_shim(cache_dir: Path | None, carried: CarriedShim | None = None) -> ctypes.CDLL:
-    """A compiled model's own copy spares a new machine the compiler."""
+    """Each call loads it anew. A compiled model's own copy spares a new machine the compiler."""
     cache, identity = open_cache(cache_dir), shim_identity()
     copy = carried(identity) if carried and not cache.has("shim", identity) else None
 
@@ -48,4 +48,4 @@ def load_shim(cache_dir: Path | None, carried: CarriedShim | None = None) -> cty
     # The copy is kept apart, where no session that has not trusted the model finds it.
     source = ("unpacked", digest(copy), unpack) if copy else ("shim", identity, build_shim)
     with cache.entry(*source) as entry:
-        return load_library(entry.folder / FILE_NAME)
+        return load_own_copy(entry.folder / FILE_NAME, cache.root)

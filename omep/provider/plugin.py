@@ -125,7 +125,8 @@ def _attempt(creation: Creation, step: Callable[[], None]) -> bool:
 
 
 _lock = threading.RLock()
-_plugin: Plugin | None = None
+#: By the name of the package whose ONNX Runtime has it.
+_plugins: dict[str, Plugin] = {}
 
 
 def _renew_lock() -> None:
@@ -139,23 +140,32 @@ if hasattr(os, "register_at_fork"):
 
 
 def registered() -> Plugin | None:
-    return _plugin
+    return _plugins.get("onnxruntime")
 
 
 def register(cache_dir: Path | None = None, carried: CarriedShim | None = None) -> Plugin:
     """Make the provider's name known to ONNX Runtime, or raise the reason why it cannot be."""
     import onnxruntime
 
-    global _plugin
+    if reason := _too_old(onnxruntime.__version__):
+        raise OmepError(reason)
+    return register_with(onnxruntime, cache_dir, carried)
+
+
+def register_with(package: Any, cache_dir: Path | None, carried: CarriedShim | None) -> Plugin:
+    """The same for any package with a copy of ONNX Runtime.
+
+    Each gets its own copy of the shim, which holds that ONNX Runtime's table of functions.
+    """
     with _lock:
-        if reason := unsupported_platform() or _too_old(onnxruntime.__version__):
+        if reason := unsupported_platform():
             raise OmepError(reason)
-        if _plugin is None:
+        if package.__name__ not in _plugins:
             shim = load_shim(cache_dir, carried)
             plugin = Plugin(shim)
-            onnxruntime.register_execution_provider_library(PROVIDER_NAME, shim._name)
-            _plugin = plugin
-        return _plugin
+            package.register_execution_provider_library(PROVIDER_NAME, shim._name)
+            _plugins[package.__name__] = plugin
+        return _plugins[package.__name__]
 
 
 def _too_old(version: str) -> str | None:

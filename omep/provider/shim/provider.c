@@ -23,6 +23,8 @@ typedef struct {
 
 static python_callbacks python;
 static char version[64];
+/* That of the ONNX Runtime which this library serves. */
+static void *const *first_table;
 
 static ort_status answer(ort_status status) {
   if (status != UNANSWERED) return status;
@@ -153,6 +155,12 @@ EXPORT ort_status CreateEpFactories(text name, const ort_api_base *base, ort_obj
   *count = 0;
   void *const *table = base->GetApi(ORT_VERSION);
   if (!table || !python.open || room == 0) return NULL;
+  /* Objects of one copy of ONNX Runtime must never reach the functions of another. */
+  if (first_table && first_table != table) {
+    ort_status (*create_status)(int, text) = table[0];
+    return create_status(ORT_FAIL, "This copy of omep's library serves another ONNX Runtime");
+  }
+  first_table = table;
 #define LOOK_UP(position, result, name, parameters) ort.name = (result(*) parameters)table[position];
   ORT_FUNCTIONS(LOOK_UP)
   table = ort.GetEpApi();
@@ -169,6 +177,7 @@ EXPORT ort_status ReleaseEpFactory(ort_ep_factory *factory) { return NULL; }
 /* The rest is for Python. */
 
 EXPORT void omep_install(const python_callbacks *callbacks, text omep_version) {
+  if (first_table) return;
   python = *callbacks;
   interrupt_python = callbacks->interrupt;
   snprintf(version, sizeof version, "%s", omep_version);

@@ -1,4 +1,4 @@
-"""The preload hook: ``import onnxruntime`` alone makes the provider's name work.
+"""The preload hook: importing onnxruntime or its genai package makes the provider's name work.
 
 Python runs ``install`` as it starts, so this module imports next to nothing.
 """
@@ -23,6 +23,7 @@ def enable() -> None:
 
     os.environ.update(worker_environment("all" if takes_every_session() else "1"))
     activate()
+    install()
 
 
 def activate() -> None:
@@ -44,17 +45,28 @@ def activate() -> None:
             warn_unavailable(error)
 
 
+def _activate_genai() -> None:
+    with HoldForks():
+        from omep.session.genai import patch_genai
+
+        patch_genai(sys.modules["onnxruntime_genai"])
+
+
+_ACTIVATIONS = {"onnxruntime": activate, "onnxruntime_genai": _activate_genai}
+
+
 def install() -> None:
-    if "onnxruntime" in sys.modules:
-        _activate_safely()
-    elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    """Activate omep in each package, now if it has been imported, and otherwise when it is."""
+    for name in _ACTIVATIONS.keys() & sys.modules.keys():
+        _activate_safely(name)
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
 
 
-def _activate_safely() -> None:
+def _activate_safely(name: str) -> None:
     """The program may know nothing of omep, so nothing here may stop its import."""
     try:
-        activate()
+        _ACTIVATIONS[name]()
     except Exception as error:
         print(
             f"omep: OnnxMlirProvider cannot load ({type(error).__name__}: {error}). "
@@ -64,7 +76,7 @@ def _activate_safely() -> None:
 
 
 class _Finder:
-    """Finds onnxruntime as the other finders would, and activates omep once it has loaded."""
+    """Finds those packages as the other finders would, and activates omep once one has loaded."""
 
     def __init__(self) -> None:
         self._searching = False
@@ -72,7 +84,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "onnxruntime" or self._searching:
+        if name not in _ACTIVATIONS or self._searching:
             return None
         from importlib.util import find_spec
 
@@ -88,7 +100,7 @@ class _Finder:
         def execute_and_activate(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:
-                _activate_safely()
+                _activate_safely(name)
 
         spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
         return spec
