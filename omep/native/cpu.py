@@ -32,10 +32,8 @@ _KERNEL_NAMES = {
 class Cpu:
     arch: str
     features: frozenset[str] = frozenset()
-    # Code that counts on these two also runs without them, so they are no part of the identity.
-    #: Whether it adds vectors while all its multipliers are busy.
-    has_spare_adders: bool = field(default=False, compare=False)
-    #: Whether it has Intel's matrix unit.
+    #: Whether it has Intel's matrix unit. Code that counts on it also runs without it, so it is no
+    #: part of the identity.
     has_amx: bool = field(default=False, compare=False)
 
     @property
@@ -125,13 +123,8 @@ def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
         features = _AVX512 | found & {"avxvnni", "avx512vnni", "avx512bf16"}
         return Cpu(arch, features, has_amx=found >= {"amx_tile", "amx_int8", "amx_bf16"})
     if arch == "x86_64" and found >= _AVX2:
-        return Cpu(arch, _AVX2 | found & {"avxvnni"}, _is_zen_3_or_later(cpuinfo))
+        return Cpu(arch, _AVX2 | found & {"avxvnni"})
     return Cpu(arch)
-
-
-def _is_zen_3_or_later(cpuinfo: str) -> bool:
-    family = re.search(r"^cpu family\s*:\s*(\d+)", cpuinfo, re.MULTILINE)
-    return "AuthenticAMD" in cpuinfo and family is not None and int(family[1]) >= 0x19
 
 
 @functools.cache
