@@ -54,6 +54,9 @@ struct omep_runtime {
    * fails: check the inputs first. */
   void *(*output_in_place)(omep_runtime *, int64_t index, const int64_t *shape, int64_t rank,
                            int64_t input);
+  /* A weight's bytes as they are, for as long as the region lives. A large weight in a file stays
+   * mapped from it, and so may have any alignment. Others are copied. Only while preparing. */
+  const void *(*hold)(omep_runtime *, const void *weight, size_t bytes);
 };
 
 /* A region's library exports these three. The first returns its OMEP_ABI_VERSION. */

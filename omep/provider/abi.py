@@ -31,7 +31,12 @@ class Runtime(ctypes.Structure):
         ("threads", c_int64),
         ("saturates_bytes", c_int64),
         ("output_in_place", c_void_p),
+        ("hold", c_void_p),
     )
+
+
+class MappedFile(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("bytes", c_size_t), ("is_held", c_bool))
 
 
 class Buffer(ctypes.Structure):
@@ -71,7 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "omep_describe_config": (None, _POINTER, _POINTER),
     "omep_free_description": (None, _POINTER),
     "omep_new_region": (_POINTER, _POINTER, _SIZE, _SIZE),
-    "omep_prepare_region": (_POINTER, *(_POINTER,) * 5, _SIZE),
+    "omep_prepare_region": (_POINTER, *(_POINTER,) * 5, _SIZE, _POINTER, _SIZE),
     "omep_connect_region": (None, _POINTER, _POINTER),
     "omep_set_host_call": (None, _POINTER, _POINTER),
     "omep_free_region": (None, _POINTER),

@@ -16,7 +16,6 @@ from omep.provider import abi
 from omep.provider.external_data import ExternalData
 
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
-_NOT_CONSTANT, _IN_MEMORY, _ON_DISK = range(3)
 _DTYPES = {int(dtype): dtype for dtype in DType}
 
 
@@ -140,17 +139,20 @@ class _Reader:
         if not self.number():
             return ""
         declared = self._type()
-        storage = self.number()
-        constant, actual = self._tensor() if storage == _IN_MEMORY else (None, declared)
-        place = (self.number(), self.name()) if storage == _ON_DISK else None
+        is_constant = self.number()
+        constant, actual = self._tensor() if is_constant else (None, None)
+        offset, location = (self.number(), self.name()) if is_constant else (-1, "")
         if name not in values.names:
             values.names[name] = None
-            if place and declared:
-                constant = self._external_data.tensor(declared, *place)
-            if constant is not None and actual:
-                values.constants[name], values.types[name] = constant, actual
-            elif declared and storage == _NOT_CONSTANT:
-                values.types[name] = declared
+            known = actual or declared
+            if known and offset >= 0:
+                vetted = constant is not None
+                mapped = self._external_data.tensor(known, offset, location, vetted=vetted)
+                constant = constant if mapped is None else mapped
+            if known and constant is not None:
+                values.constants[name] = constant
+            if known and (constant is not None or not is_constant):
+                values.types[name] = known
         return name
 
     def _type(self) -> TensorType | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from omep.errors import CompileError, OmepError
 from omep.graph.model import Array, DType
+from omep.native.platform.mappings import FileMapping, mapping_of
 from omep.provider import abi, host_calls
 from omep.provider.graph_reader import Fusion
 
@@ -24,12 +25,14 @@ class Region:
     def __init__(self, shim: ctypes.CDLL, provider: int, inputs: Ports, outputs: Ports) -> None:
         self._shim, self.inputs, self.outputs = shim, inputs, outputs
         self._host_function: Any = None
+        #: The files that it reads when it runs.
+        self._held: list[FileMapping] = []
         self.address: int = shim.omep_new_region(provider, len(inputs), len(outputs))
         if not self.address:
             raise MemoryError
 
     def prepare(self, library: ctypes.CDLL, weights: Sequence[Array]) -> None:
-        """Have the library pack its weights, which may die afterwards."""
+        """Have the library pack its weights, which may die afterwards unless it holds them."""
         if (version := library.omep_region_abi()) > abi.REGION_ABI_VERSION:
             raise CompileError(f"a region's library needs a newer omep (its ABI is {version})")
         dense = [np.asarray(weight, order="C") for weight in weights]
@@ -38,6 +41,8 @@ class Region:
             abi.Tensor(weight.ctypes.data, shape, weight.ndim)
             for weight, shape in zip(dense, shapes, strict=True)
         ]
+        mappings = list(dict.fromkeys(filter(None, map(mapping_of, dense))))
+        files = abi.array_of(abi.MappedFile, [(one.address, one.size) for one in mappings])
         status = self._shim.omep_prepare_region(
             self.address,
             library.omep_region_prepare,
@@ -45,7 +50,10 @@ class Region:
             abi.array_of(abi.Tensor, tensors),
             abi.array_of(ctypes.c_size_t, [weight.itemsize for weight in dense]),
             len(dense),
+            files,
+            len(files),
         )
+        self._held = [one for one, file in zip(mappings, files, strict=True) if file.is_held]
         abi.check(self._shim, status)
 
     def run_in_python(self, handler: host_calls.Handler) -> None:

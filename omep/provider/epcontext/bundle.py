@@ -13,13 +13,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from omep.errors import CompiledModelError
+from omep.graph.model import Array
 from omep.hashing import digest
+from omep.native.platform.mappings import mapping_of
 
 FORMAT = 1
 _INDEX = "index.json"
+_PIECE_BYTES = 16 << 20
 #: What damaged or truncated bytes can raise on their way through zipfile and json.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError, TypeError, ValueError)
+
+
+def weight_checksum(weight: Array) -> str:
+    """A weight in a file is read in pieces, so that it never takes much memory."""
+    data, mapping = np.ascontiguousarray(weight).reshape(-1).view(np.uint8), mapping_of(weight)
+    hasher = xxhash.xxh3_64()
+    for start in range(0, data.size, _PIECE_BYTES):
+        hasher.update(data[start : start + _PIECE_BYTES].data)
+        if mapping:
+            mapping.release_pages()
+    return hasher.hexdigest()
 
 
 @dataclass

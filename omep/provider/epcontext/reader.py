@@ -18,7 +18,7 @@ from omep.native.cpu import Cpu, host_cpu
 from omep.native.loader import load_library
 from omep.options import Options
 from omep.provider import abi
-from omep.provider.epcontext.bundle import DAMAGE, BundleReader
+from omep.provider.epcontext.bundle import DAMAGE, BundleReader, weight_checksum
 from omep.report import NodeReport, RegionReport
 
 
@@ -58,6 +58,10 @@ class ContextReader:
         inputs = _ports(graph, node.inputs[:count], entry["inputs"])
         outputs = _ports(graph, node.outputs, entry["outputs"])
         weights = _weights(graph, node.inputs[count:], entry["weights"])
+        # Release 0.1 wrote no checksums.
+        for name, checksum in zip(node.inputs[count:], entry.get("checksums", ()), strict=False):
+            if weight_checksum(graph.constants[name]) != checksum:
+                raise ValueError(f"the weight {name!r} is not the one that it was compiled with")
         nodes = tuple(NodeReport(name, op_type) for name, op_type in entry["nodes"])
         details = {**manifest.details, "compiled_ahead_for": variant["cpu"]}
         report = RegionReport(manifest.compiler, nodes, 0.0, cache_hit=True, details=details)

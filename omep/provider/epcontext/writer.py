@@ -24,7 +24,7 @@ from omep.planning.jobs import PlannedRegion
 from omep.planning.planner import plan_graph
 from omep.provider import abi, library
 from omep.provider.epcontext import CPUS_KEY
-from omep.provider.epcontext.bundle import Bundle
+from omep.provider.epcontext.bundle import Bundle, weight_checksum
 from omep.provider.epcontext.shim_note import ShimNote
 from omep.provider.graph_reader import Offer
 from omep.report import RegionReport
@@ -118,6 +118,7 @@ class ContextWriter:
             "inputs": [int(graph.types[name].dtype) for name in graph.inputs],
             "outputs": [int(graph.types[name].dtype) for name in graph.outputs],
             "weights": [_weight_type(graph, name) for name in weights],
+            "checksums": [weight_checksum(graph.constants[name]) for name in weights],
             "nodes": [(node.name, node.op_type) for node in report.nodes],
             "variants": variants,
         }

@@ -58,6 +58,7 @@ typedef struct {
   const volatile char *terminate;
   arena *arena;
   guarded_block *guarded;
+  mapped_weights weights; /* none unless preparing */
   const omep_tensor *inputs;
   input_buffer *buffers;
   output_state *outputs;
@@ -103,6 +104,7 @@ static void *allocate_aligned(call *c, size_t bytes, size_t alignment) {
 
 static void *allocate_scratch(omep_runtime *runtime, size_t bytes) {
   call *c = (call *)runtime;
+  if (c->weights.count) before_taking(&c->weights, bytes);
   return terminated(c) ? NULL : allocate_aligned(c, bytes, LINE);
 }
 
@@ -124,9 +126,16 @@ static void *keep_memory(omep_runtime *runtime, size_t bytes) {
     record_failure(runtime, OMEP_FAIL, "A region may keep memory only while it prepares");
     return NULL;
   }
+  before_taking(&c->weights, bytes);
   void *memory = guard ? guarded_allocate(&r->guarded_kept, guard, bytes, LINE)
                        : kept_allocate(&r->kept, bytes);
   return checked_memory(c, memory, bytes);
+}
+
+static const void *hold_weight(omep_runtime *runtime, const void *weight, size_t bytes) {
+  if (hold_in_place(&((call *)runtime)->weights, weight, bytes)) return weight;
+  void *copy = keep_memory(runtime, bytes);
+  return copy && bytes ? memcpy(copy, weight, bytes) : copy;
 }
 
 /* SIZE_MAX, which no allocation grants, for a shape that is negative or overflows. */
@@ -242,6 +251,7 @@ static call begin_call(region *r, ort_object context) {
       .threads = threads,
       .saturates_bytes = session->saturates_bytes,
       .output_in_place = make_output_in_place,
+      .hold = hold_weight,
   };
   return (call){runtime, r, context, context ? terminate_flag : NULL};
 }

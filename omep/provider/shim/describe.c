@@ -127,22 +127,22 @@ static void put_place_on_disk(description *d, ort_object value) {
   if (place) ort.ReleaseExternalInitializerInfo(place);
 }
 
-enum { NOT_CONSTANT, IN_MEMORY, ON_DISK };
-
-/* Its name, whether it is there at all, its type, and its data if it is a constant. */
+/* Its name, whether it is there at all, its type, whether it is a constant, and if so its data and
+ * its place on disk. */
 static void put_value(description *d, ort_object value) {
   put_value_name(d, value);
   put_number(d, value != NULL);
   if (!value) return;
   put_type(d, value);
   bool constant = false;
-  ort_object tensor = NULL;
   good(d, ort.ValueInfo_IsConstantInitializer(value, &constant));
-  if (constant) known(ort.ValueInfo_GetInitializerValue(value, &tensor));
-  put_number(d, !constant ? NOT_CONSTANT : tensor ? IN_MEMORY : ON_DISK);
-  if (tensor) put_tensor(d, tensor, false);
+  put_number(d, constant);
+  if (!constant) return;
   /* ONNX Runtime fails to load an enclosing graph's external data for a body. */
-  else if (constant) put_place_on_disk(d, value);
+  ort_object tensor = NULL;
+  known(ort.ValueInfo_GetInitializerValue(value, &tensor));
+  put_tensor(d, tensor, false);
+  put_place_on_disk(d, value);
 }
 
 /* Its name and kind, then a tensor, or the size of its bytes (-1 if they cannot be read). */

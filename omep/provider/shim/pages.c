@@ -16,6 +16,9 @@ static char *map_pages(size_t bytes, int protection) {
   return pages == MAP_FAILED ? NULL : pages;
 }
 
+/* Pages of a file are read again on their next use. Others come back as zeros. */
+static void release_pages(char *start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
+
 /* The size is a multiple of HUGE_PAGE. Pages that are never touched cost nothing. */
 static char *map_huge_pages(size_t bytes) {
   char *mapping = map_pages(bytes + HUGE_PAGE, PROT_READ | PROT_WRITE);

@@ -100,13 +100,15 @@ static region *new_region(session_services *session, size_t input_count, size_t 
 
 EXPORT ort_status omep_prepare_region(region *r, region_prepare *prepare, region_run *run,
                                       omep_tensor *weights, const size_t *element_bytes,
-                                      size_t count) {
+                                      size_t count, mapped_file *files, size_t file_count) {
   call c = begin_call(r, NULL);
+  c.weights = (mapped_weights){files, file_count};
   for (size_t i = 0; i < count && r->session->guard; i++)
     guard_tensor(&c, &weights[i], element_bytes[i]);
   int status = c.error ? OMEP_NO_MEMORY : prepare(&c.runtime, weights, &r->state);
   r->run = run;
   kept_close_chunk(&r->kept);
+  release_weight_pages(&c.weights);
   ort_status error = end_call(&c, status);
   pool_drop_unused(&r->session->arenas, UINT64_MAX);
   return error;

@@ -96,7 +96,7 @@ static void arena_shrink(arena *a) {
     size_t needed = round_up(s->recent_peak, HUGE_PAGE);
     s->touched = larger(s->touched, needed);
     if (s->touched > 2 * needed + TOLERATED_EXCESS) {
-      madvise(s->base + needed, s->touched - needed, MADV_DONTNEED);
+      release_pages(s->base + needed, s->touched - needed);
       s->touched = needed;
     }
     s->recent_peak = 0;

@@ -21,6 +21,7 @@ static ort_functions ort;
 #include "pages.c"
 #include "scratch.c"
 #include "kept.c"
+#include "weights.c"
 #include "guarded.c"
 #include "terminate.c"
 #include "call.c"

@@ -55,6 +55,7 @@ static void *output_in_place(omep_runtime *rt, int64_t index, const int64_t *sha
 }
 
 static void *allocate(omep_runtime *rt, size_t bytes) { return guarded(bytes, 64); }
+static const void *hold(omep_runtime *rt, const void *weight, size_t bytes) { return weight; }
 static void release(omep_runtime *rt, void *scratch) {}
 static int fail(omep_runtime *rt, int status, const char *message) {
   return fputs(message, stderr), status;
@@ -71,7 +72,7 @@ int main(int count, char **arguments) {
   __typeof__(omep_region_run) *run = dlsym(library, "omep_region_run");
   omep_runtime rt = {output, allocate, release, allocate, in_turn, fail, .threads = 3,
                      .saturates_bytes = count > 2 && !strcmp(arguments[2], "saturate"),
-                     .output_in_place = output_in_place};
+                     .output_in_place = output_in_place, .hold = hold};
   static omep_tensor tensors[MOST];
   const int64_t output_count = take_number();
   take(element_bytes, 8 * output_count);

@@ -139,6 +139,11 @@ def shrink_a_weight(model):
     del model.graph.value_info[:]
 
 
+def flip_a_bit_of_a_weight(model):
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == "table")
+    weight.raw_data = weight.raw_data[:-1] + bytes([weight.raw_data[-1] ^ 1])
+
+
 def retype_an_input(model):
     model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT8
 
@@ -150,7 +155,14 @@ def point_outside_its_folder(model):
 
 @pytest.mark.parametrize(
     "damage",
-    [flip_a_byte_of_code, truncate, shrink_a_weight, retype_an_input, point_outside_its_folder],
+    [
+        flip_a_byte_of_code,
+        flip_a_bit_of_a_weight,
+        truncate,
+        shrink_a_weight,
+        retype_an_input,
+        point_outside_its_folder,
+    ],
 )
 def test_a_damaged_model_is_refused(tmp_path, damage):
     model = onnx.load(write(tmp_path))
