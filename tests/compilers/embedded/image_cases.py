@@ -8,6 +8,8 @@ from omep.planning.tuning import trial
 from tests.support import compiled_session, model, node, ort_session, random, tensor
 
 GEOMETRIES = ("16x32", "8x16", "4x32", "4x16")
+#: The share of the largest value that the documentation promises for a layer.
+WINOGRAD_TOLERANCE = 1e-4
 
 
 class Cases:
@@ -78,3 +80,13 @@ class Cases:
     def check(self, tolerance=1e-5, **choices):
         self.compare(sessions := self.sessions(**choices), tolerance=tolerance)
         return sessions
+
+
+def conv(cases, x, *shape, bias=True, op="Conv", checked=True, **attributes):
+    count = shape[0] if op == "Conv" else shape[1] * attributes.get("group", 1)
+    operands = [x, cases.weights(*shape), *[cases.weights(count)] * bias]
+    return (cases.add if checked else cases.apply)(op, *operands, **attributes)
+
+
+def floats(*values):
+    return np.array(values, np.float32)

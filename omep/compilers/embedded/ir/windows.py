@@ -1,22 +1,17 @@
-"""Windows that slide over images, as ``kernels/conv/window.h`` takes them."""
+"""The steps that slide a window over images: ``Conv`` and ``Pool``."""
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass, replace
 
+from omep.compilers.embedded.ir.steps import Step
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.graph import symbolic as sym
+from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
-
-class Combination(enum.IntEnum):
-    """What ``kernels/conv/channelwise.h`` makes of a window."""
-
-    WEIGHTED_SUM = 0
-    MAXIMUM = 1
-    SUM = 2
-    DOT_PRODUCT = 3
+#: Orders in memory of the axes (images, height, width, channels).
+CHANNELS_LAST, PLANAR = (0, 1, 2, 3), (0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,9 @@ class Slide:
 
 @dataclass(frozen=True)
 class Windows:
-    #: A view of shape (images, height, width, channels).
+    """The windows of a convolution or a pool, one for each pixel of its result."""
+
+    #: Of shape (images, height, width, channels). A sequence is an image of one row.
     images: Tensor
     y: Slide
     x: Slide
@@ -64,6 +61,21 @@ class Windows:
     def pixels(self) -> Size:
         return sym.product(self.positions)
 
+    @property
+    def has_planar_images(self) -> bool:
+        """Whether each channel lies by itself, as in ONNX's order of axes."""
+        return self.images.shape[3] == 1 or self.images.innermost_axis() != 3
+
+    def padding(self) -> list[tuple[Size, Size]]:
+        """How far the windows reach out of the images, along each axis."""
+        _, height, width, _ = self.images.shape
+        return [(0, 0), self.y.padding(height), self.x.padding(width), (0, 0)]
+
+    def over_padded(self, images: Tensor) -> Windows:
+        """The same windows, over the images with their padding around them."""
+        y, x = (replace(s, pad=sym.minimum(s.pad, 0)) for s in (self.y, self.x))
+        return Windows(images, y, x)
+
     def for_gains(self) -> Windows:
         """Strides shrink a typical size to nothing, so a dynamic one gets a floor."""
         least = 64 if self.y.outputs == 1 else 8
@@ -72,3 +84,60 @@ class Windows:
             for s in (self.y, self.x)
         )
         return Windows(self.images, y, x)
+
+
+@dataclass(frozen=True, eq=False)
+class WindowStep(Step):
+    #: Of shape (images, height, width, channels), and dense in one of the two orders.
+    target: Tensor
+    windows: Windows
+
+    def sources(self) -> tuple[Tensor, ...]:
+        return (self.windows.images,)
+
+    def targets(self) -> tuple[Tensor, ...]:
+        return (self.target,)
+
+    def own_sizes(self) -> tuple[Size, ...]:
+        return self.windows.y.pad, self.windows.x.pad
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(WindowStep):
+    """Each window times each filter, in float32 or from bytes to int32. Padding counts as 0."""
+
+    #: Of the static shape (groups, columns, channels, height, width). A column is a filter.
+    weights: Tensor
+    #: For floats: one for each filter.
+    bias: Tensor | None = None
+    #: For bytes: the int32 zero points, one for the images and one for each filter.
+    zero: Tensor | None = None
+    weights_zero: Tensor | None = None
+
+    def sources(self) -> tuple[Tensor, ...]:
+        optional = (x for x in (self.bias, self.zero, self.weights_zero) if x is not None)
+        return self.windows.images, self.weights, *optional
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """The groups, and each one's columns and channels."""
+        groups, columns, channels = map(sym.hint, self.weights.shape[:3])
+        return groups, columns, channels
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.counts[1:] == (1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(WindowStep):
+    """The sum or the maximum of each window, channel by channel, without its padding.
+
+    As in ORT, a maximum starts from the lowest finite value and passes over NaN.
+    """
+
+    #: ``add`` or ``max``.
+    op: str
+
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.target.dtype, self.target.dtype

@@ -6,7 +6,14 @@ from typing import Any
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.steps import Step
-from omep.compilers.embedded.selection import float_gemm, integer_gemm, matmul_loops
+from omep.compilers.embedded.selection import (
+    float_conv,
+    float_gemm,
+    integer_conv,
+    integer_gemm,
+    matmul_loops,
+    narrow_conv,
+)
 from omep.compilers.embedded.selection.kernel import Kernel
 
 KERNEL_TABLE: tuple[Kernel[Any], ...] = (
@@ -14,6 +21,9 @@ KERNEL_TABLE: tuple[Kernel[Any], ...] = (
     *float_gemm.ROWS,
     *integer_gemm.ROWS,
     matmul_loops.REDUCTION,
+    *narrow_conv.ROWS,
+    *float_conv.ROWS,
+    *integer_conv.ROWS,
 )
 #: The kinds of step that need a kernel.
 SELECTED = tuple({kernel.step for kernel in KERNEL_TABLE})

@@ -20,12 +20,17 @@ from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 MOST_TAPS, MOST_CHUNK, MOST_OFFSETS = (
-    constants_of("conv/conv.h")[name] for name in ("MOST_TAPS", "MOST_CHUNK", "MOST_OFFSETS")
+    constants_of("conv/direct_conv.h")[name] for name in ("MOST_TAPS", "MOST_CHUNK", "MOST_OFFSETS")
+)
+MOST_WINOGRAD_CHANNELS = constants_of("conv/winograd.h")["MOST_WINOGRAD_CHANNELS"]
+WEIGHTED_SUM, MAXIMUM, SUM, DOT_PRODUCT = (
+    constants_of("conv/window.h")[name]
+    for name in ("WEIGHTED_SUM", "MAXIMUM", "SUM", "DOT_PRODUCT")
 )
 
 
 @dataclass(frozen=True, eq=False)
-class Axis(Struct):
+class AxisStruct(Struct):
     size: Size
     step: Size
     outputs: Size
@@ -40,18 +45,20 @@ class WindowsStruct(Struct):
     data: Tensor
     images: Size
     image_step: Size
-    y: Axis
-    x: Axis
+    y: AxisStruct
+    x: AxisStruct
 
     @classmethod
     def of(cls, windows: Windows) -> WindowsStruct:
         shape, strides = windows.images.shape, windows.images.strides
-        y, x = (Axis(shape[a], strides[a], **vars(s)) for a, s in ((1, windows.y), (2, windows.x)))
+        y, x = (
+            AxisStruct(shape[a], strides[a], **vars(s)) for a, s in ((1, windows.y), (2, windows.x))
+        )
         return cls(windows.images, shape[0], strides[0], y, x)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout(Struct):
+class FilterLayout(Struct):
     groups: int
     taps: int
     channels: int
@@ -62,24 +69,24 @@ class Layout(Struct):
 
 @dataclass(frozen=True, eq=False)
 class PackFilters(Call):
-    header = "conv/filters.h"
+    header = "conv/pack_filters.h"
 
-    layout: Layout
+    layout: FilterLayout
     from_: Tensor
     to: Out
 
 
 @dataclass(frozen=True, eq=False)
-class Spectra(Call):
-    header = "conv/spectra.h"
+class TransformFilters(Call):
+    header = "conv/transform_filters.h"
 
     points_y: int
     points_x: int
     taps_y: int
     taps_x: int
-    layout: Layout
+    layout: FilterLayout
     from_: Tensor
-    spectral: Layout
+    transformed_layout: FilterLayout
     to: Out
 
 
@@ -113,10 +120,10 @@ class _PixelsCall(MatrixCall):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DirectConv(_PixelsCall):
-    header = "conv/conv.h"
+    header = "conv/direct_conv.h"
 
     channel_step: Size
-    layout: Layout
+    layout: FilterLayout
     filters: Tensor | None
     weights: Tensor | None
     block_groups: int
@@ -142,8 +149,8 @@ class Winograd(MatrixCall):
     is_worthwhile: Size
     points_y: int
     points_x: int
-    spectral: Layout
-    spectra: Tensor
+    transformed_layout: FilterLayout
+    transformed: Tensor
     epilogue: Epilogue | None = None
     companion: Tensor | None = None
 

@@ -6,7 +6,7 @@
 #define WIDEST 7
 /* An input this large is not in the L2 cache. */
 #define FAR_FLOATS OMEP_BLOCK_BYTES
-#define RUNS_AHEAD 2
+#define PREFETCH_RUNS 2
 
 typedef struct {
   /* The first tap of the run's first pixel, in the first row that is not padding. */
@@ -138,25 +138,25 @@ typedef struct {
   run_function *variant;
   omep_range inner;
   int64_t parts;
-  bool fetches;
+  bool prefetches;
 } channelwise_plan;
 
 INLINE uint32_t first_bits(int64_t count) { return (1u << min_size(max_size(count, 0), 31)) - 1; }
 
-INLINE void fetch(const float *from, int64_t floats) {
+INLINE void prefetch(const float *from, int64_t floats) {
   ROLLED for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(from + i, 0, 2);
 }
 
 /* What a later run will be the first to touch. The CPU cannot foresee the order of a run's loads. */
-static void fetch_ahead(const omep_channelwise_args *c, const run *r) {
+static void prefetch_run(const omep_channelwise_args *c, const run *r) {
   const omep_axis *y = &c->in.y, *x = &c->in.x;
   const int64_t floats = RUN * x->stride * x->step, results = RUN * c->out_pixel;
   const float *window_end = r->corner + (x->taps - 1) * x->dilation * x->step;
   for (int64_t i = max_size(r->rows - y->stride, 0); i < r->rows; i++) {
-    fetch(window_end + i * y->dilation * y->step + RUNS_AHEAD * floats, floats);
+    prefetch(window_end + i * y->dilation * y->step + PREFETCH_RUNS * floats, floats);
   }
-  if (c->out_pixel <= 2 * c->columns) fetch(r->out + RUNS_AHEAD * results, results);
-  if (c->companion && c->out_pixel == c->columns) fetch(c->companion + (r->out - c->out), results);
+  if (c->out_pixel <= 2 * c->columns) prefetch(r->out + PREFETCH_RUNS * results, results);
+  if (c->companion && c->out_pixel == c->columns) prefetch(c->companion + (r->out - c->out), results);
 }
 
 static void part_of_row(const void *context, int64_t unit) {
@@ -176,7 +176,7 @@ static void part_of_row(const void *context, int64_t unit) {
     r.x = window_start(&in->x, x), r.pixels = min_size(RUN, end - x);
     r.corner = from + r.x * in->x.step, r.out = out + x * c->out_pixel;
     r.inside = first_bits(in->x.size - r.x) & ~first_bits(-r.x);
-    if (plan->fetches) fetch_ahead(c, &r);
+    if (plan->prefetches) prefetch_run(c, &r);
     plan->variant(c, &r, x < plan->inner.first || x + RUN > plan->inner.end);
     x += r.pixels;
     if ((x - finished) * c->columns >= EPILOGUE_FLOATS || x == end) {

@@ -5,9 +5,6 @@
 
 #include "conv/window.h"
 
-/* What a window gives. ir/windows.py has the same numbers. */
-enum { WEIGHTED_SUM, MAXIMUM, SUM, DOT_PRODUCT };
-
 typedef struct {
   omep_windows in;
   int64_t kind, channels;

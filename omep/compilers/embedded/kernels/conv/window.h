@@ -7,6 +7,9 @@
 /* An epilogue runs once this many results are waiting: few calls, on data in the L1 cache. */
 #define EPILOGUE_FLOATS 1024
 
+/* What a window gives. */
+enum { WEIGHTED_SUM, MAXIMUM, SUM, DOT_PRODUCT };
+
 /* Tap t of output o reads position o * stride + t * dilation - pad, if that is below `size`. */
 typedef struct {
   int64_t size, outputs, taps, stride, dilation, pad;

@@ -1,7 +1,7 @@
 #include "conv/winograd.h"
 
 #include "conv/cook_toom.h"
-#include "conv/taps.h"
+#include "conv/conv_microkernel.h"
 #include "runtime/workers.h"
 
 /* Fewer tiles than this to a block would wait for the filters. */
@@ -15,7 +15,7 @@ static float padding[MOST_WINOGRAD_CHANNELS];
  * each of the tile's rows. Cells side by side make a band. Blocks are made of whole cells. */
 typedef struct {
   const omep_winograd_args *args;
-  omep_conv_args conv;
+  omep_direct_conv_args conv;
   omep_transforms transforms;
   /* A tile's outputs. */
   int64_t height, width;
@@ -63,7 +63,7 @@ static void transform_inputs_of(const winograd_plan *plan, float *slots, place a
 }
 
 static void transform_outputs_of(winograd_plan *plan, float *slots, place at, int64_t cells) {
-  const omep_conv_args *c = &plan->conv;
+  const omep_direct_conv_args *c = &plan->conv;
   const omep_axis down = c->in.y, across = c->in.x;
   const int64_t height = plan->height, width = plan->width, span = width * across.dilation;
   float *pixels[MOST_TILE_POINTS], spare[MOST_WINOGRAD_CHANNELS];
@@ -103,18 +103,18 @@ static void transform_cells(winograd_plan *plan, float *slots, int64_t cell, int
   }
 }
 
-static void multiply_strips(omep_taps *job, const float *inputs, int64_t tiles) {
-  const int64_t tallest = strip_pixels(job->vectors), step = job->out_pixel;
+static void multiply_slots(omep_conv_operands *job, const float *inputs, int64_t tiles) {
+  const int64_t tallest = tile_pixels(job->vectors), step = job->out_pixel;
   const float *table[MOST_PIXELS];
   job->pixels = table;
   while (tiles > 0) {
-    const int64_t height = next_strip(tiles, tallest);
+    const int64_t height = next_tile_pixels(tiles, tallest);
     const int64_t even = tiles % height ? tiles / height - 3 : tiles / height;
-    job->strips = max_size(even, 1), job->strip_step = height * step;
+    job->tiles = max_size(even, 1), job->tile_step = height * step;
     UNROLL for (int p = 0; p < MOST_PIXELS; p++) table[p] = inputs + p * step;
-    omep_multiply_taps(job, height);
-    tiles -= job->strips * height;
-    inputs += job->strips * height * step, job->out += job->strips * height * step;
+    omep_conv_microkernel(job, height);
+    tiles -= job->tiles * height;
+    inputs += job->tiles * height * step, job->out += job->tiles * height * step;
   }
 }
 
@@ -125,37 +125,37 @@ typedef struct {
 
 static void multiply_point(const winograd_plan *plan, float *slots, int64_t tiles, int64_t point,
                            stretch wanted) {
-  const omep_layout *layout = &plan->args->spectral;
+  const omep_filter_layout *layout = &plan->args->transformed_layout;
   const int64_t width = layout->vectors * LANES, columns = round_up(layout->columns, LANES);
   const int64_t fitting = OMEP_BLOCK_BYTES / 4 / sizeof(float) / layout->chunk, no_offset = 0;
   const int64_t block = fitting >= columns ? columns : even_part(columns, fitting, width);
   float *products = slots + point * plan->point_step;
-  const omep_taps whole = {.taps = 1, .channels = layout->channels, .vectors = layout->vectors,
+  const omep_conv_operands whole = {.taps = 1, .channels = layout->channels, .vectors = layout->vectors,
                            .columns = columns};
   const int64_t rounds = rounds_for(&whole, tiles);
-  omep_stream later_pixels = stream_of(wanted.from, wanted.floats, rounds);
+  omep_stream pixel_stream = stream_of(wanted.from, wanted.floats, rounds);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
     for (int64_t column = 0; column < columns; column += block) {
-      omep_taps job = {
+      omep_conv_operands job = {
           .offsets = &no_offset, .taps = 1, .channels = chunk_channels(layout, channel),
-          .filters = plan->args->spectra + panel_offset(layout, point, channel, column),
+          .filters = plan->args->transformed + panel_offset(layout, point, channel, column),
           .vectors = layout->vectors, .columns = min_size(block, columns - column),
           .accumulate = channel > 0, .out = products + column, .out_pixel = plan->tile_step,
       };
       const int64_t floats = job.channels * job.columns;
-      const int64_t fetches = rounds_for(&job, tiles) * filter_fetches(job.vectors);
-      job.later_filters = stream_of(job.filters + floats, floats, fetches);
-      job.later_pixels = later_pixels;
-      multiply_strips(&job, products + plan->shift * plan->point_step + channel, tiles);
-      later_pixels = job.later_pixels;
+      const int64_t prefetches = rounds_for(&job, tiles) * filter_prefetches(job.vectors);
+      job.filter_stream = stream_of(job.filters + floats, floats, prefetches);
+      job.pixel_stream = pixel_stream;
+      multiply_slots(&job, products + plan->shift * plan->point_step + channel, tiles);
+      pixel_stream = job.pixel_stream;
     }
   }
 }
 
-/* While a block is multiplied, it fetches what its end and the next block's start will touch.
+/* While a block is multiplied, it prefetches what its end and the next block's start will touch.
  * Each point takes a share of one row of the block's outputs, companions or following inputs. */
-static stretch to_fetch(const winograd_plan *plan, place at, int64_t cells, int64_t point) {
-  const omep_conv_args *c = &plan->conv;
+static stretch to_prefetch(const winograd_plan *plan, place at, int64_t cells, int64_t point) {
+  const omep_direct_conv_args *c = &plan->conv;
   const omep_windows *in = &c->in;
   const int64_t kinds = c->companion ? 3 : 2, turns = plan->points / kinds;
   const int64_t kind = point / turns, turn = point % turns, shares = turns / plan->height;
@@ -181,7 +181,7 @@ static void convolve_block(const void *context, int64_t block, float *slots) {
   const place at = place_of(plan, first);
   transform_cells(plan, slots, first, first + cells, false);
   for (int64_t point = 0; point < plan->points; point++) {
-    multiply_point(plan, slots, cells * plan->conv.in.x.dilation, point, to_fetch(plan, at, cells, point));
+    multiply_point(plan, slots, cells * plan->conv.in.x.dilation, point, to_prefetch(plan, at, cells, point));
   }
   transform_cells(plan, slots, first, first + cells, true);
 }
@@ -209,8 +209,8 @@ static void share_outputs(const void *context, int64_t cell) {
 INLINE int64_t odd_lines(int64_t floats) { return round_up(floats, 16) | 16; }
 
 static int convolve(omep_runtime *rt, winograd_plan *plan) {
-  const omep_layout *layout = &plan->conv.layout;
-  const int64_t cell_tiles = plan->conv.in.x.dilation, tallest = strip_pixels(layout->vectors);
+  const omep_filter_layout *layout = &plan->conv.layout;
+  const int64_t cell_tiles = plan->conv.in.x.dilation, tallest = tile_pixels(layout->vectors);
   const int64_t slot = round_up(max_size(layout->channels, layout->columns), LANES);
   const int64_t transform_cycles = cell_tiles * plan->points * slot / LANES * 4;
   const int64_t cell_cycles = cell_tiles * plan->points * layout->channels *
@@ -248,12 +248,12 @@ int omep_winograd(omep_runtime *rt, const omep_winograd_args *w) {
   const omep_windows *in = &w->direct.in;
   winograd_plan plan = {w, w->direct, omep_winograd_transforms(w->points_y, w->points_x)};
   plan.conv.epilogue = w->epilogue, plan.conv.companion = w->companion;
-  if (!w->is_worthwhile || output_pixels(in) == 0) return omep_conv(rt, &plan.conv);
+  if (!w->is_worthwhile || output_pixels(in) == 0) return omep_direct_conv(rt, &plan.conv);
   plan.height = w->points_y - in->y.taps + 1, plan.width = w->points_x - in->x.taps + 1;
   plan.points = w->points_y * w->points_x;
   plan.band_cells = ceil_div(in->x.outputs, plan.width * in->x.dilation);
   plan.image_bands = ceil_div(in->y.outputs, plan.height * in->y.dilation) * in->y.dilation;
   plan.cells = in->images * plan.image_bands * plan.band_cells;
   const int status = convolve(rt, &plan);
-  return !status && plan.is_spoilt ? omep_conv(rt, &plan.conv) : status;
+  return !status && plan.is_spoilt ? omep_direct_conv(rt, &plan.conv) : status;
 }

@@ -3,21 +3,20 @@
 #ifndef OMEP_WINOGRAD_H
 #define OMEP_WINOGRAD_H
 
-#include "conv/conv.h"
+#include "conv/direct_conv.h"
 
-/* ops/winograd.py keeps within it. */
 #define MOST_WINOGRAD_CHANNELS 4096
 
 typedef struct {
   /* Runs instead if the input is too small to gain. It also runs afterwards if a result is not
    * finite, because the transforms spread NaN and infinity over a whole tile. */
-  omep_conv_args direct;
+  omep_direct_conv_args direct;
   bool is_worthwhile;
   /* Along y there is one point, or as many as along x. */
   int64_t points_y, points_x;
-  /* As omep_spectra leaves them. */
-  omep_layout spectral;
-  const float *spectra;
+  /* As omep_transform_filters leaves them. */
+  omep_filter_layout transformed_layout;
+  const float *transformed;
   /* These stand for the direct one's. */
   omep_loop epilogue;
   const float *companion;

@@ -1,4 +1,4 @@
-"""What operators on images share: their attributes, padding, and the channels-last layout."""
+"""What operators on images share: their attributes, their padding and their order of axes."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute, from_size
-from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.expr import Load
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
-from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
-from omep.compilers.embedded.kernels.conv.calls import Channelwise, WindowsStruct
+from omep.compilers.embedded.ir.windows import PLANAR, Slide, WindowStep
 from omep.compilers.embedded.ops.registry import Operation
+from omep.compilers.embedded.selection.narrow_conv import suits_planar
+from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 #: Keeps the kernels' index arithmetic far from overflow.
 _LARGEST_ATTRIBUTE = 2**20
-_CYCLES_PER_MICROSECOND = 3000
 _LOWEST = -3.4028234663852886e38
 
 
@@ -88,50 +87,12 @@ def both_slides(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
     return slides[0] if len(slides) == 2 else Slide(1), slides[-1]
 
 
-def channels_last(b: Builder, windows: Windows, columns: Size) -> Tensor:
-    """The images, contiguous along the channels, for a result with this many of its own."""
-    images = windows.images
-    if images.has_unit_stride(3):
-        return images
-    if images.innermost_axis() != 3:
-        # Some result, most likely as large as this one, will have to be turned back.
-        elements = sym.hint(images.count + windows.pixels * columns)
-        charge(b, elements * (0.5 if sym.hint(images.shape[3]) >= 8 else 2))
-    return b.dense(images)
-
-
-def channelwise(
-    b: Builder,
-    windows: Windows,
-    kind: Combination,
-    columns: Size,
-    weights: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Calls the kernel of that name."""
-    windows = replace(windows, images=channels_last(b, windows, columns))
-    result, channels = empty(DType.FLOAT32, (*windows.positions, columns)), windows.images.shape[3]
-    b.emit(
-        Channelwise(
-            in_=WindowsStruct.of(windows),
-            kind=int(kind),
-            channels=channels,
-            columns=columns,
-            weights=weights,
-            bias=bias,
-            out=Out(result),
-            out_pixel=columns,
-        )
-    )
-    vectors = sym.hint(sym.ceildiv(channels, b.target.lanes))
-    if kind == Combination.DOT_PRODUCT:
-        vectors *= sym.hint(columns)
-    # A short row, and a short vector, cost as much as whole ones.
-    *rows, width = windows.for_gains().positions
-    pixels = sym.product(rows) * sym.ceildiv(width, 8) * 8
-    per_tap = 0.7 if sym.hint(channels) >= b.target.lanes else 1.5
-    charge(b, sym.hint(pixels) * vectors * (windows.taps * per_tap + 3))
-    return result
+def emit_windows(b: Builder, step: WindowStep) -> Tensor:
+    """Emits the step, and returns its result in the layout that suits its kernel."""
+    if step.target.dtype == DType.FLOAT32 and suits_planar(b, step):
+        step = replace(step, target=empty(step.target.dtype, step.target.shape, PLANAR))
+    emit_for_kernel(b, step)
+    return step.target
 
 
 def without_nan(x: Tensor) -> Tensor:
@@ -156,8 +117,3 @@ def looked_up(b: Builder, corner: Tensor, tables: Mapping[int, Tensor]) -> Tenso
     for axis, table in tables.items():
         shift = compute("add", along(b.in_memory(table), axis, shape).expr, shift)
     return Tensor(tuple(shape), Load(corner.buffer, corner.load.at, shift))
-
-
-def charge(b: Builder, cycles: float) -> None:
-    """Counts work against the gain over ORT; what ORT would have done counts as negative."""
-    b.gain -= cycles / _CYCLES_PER_MICROSECOND

@@ -8,11 +8,12 @@ import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
-from omep.compilers.embedded.ir.tensor import Tensor, position
-from omep.compilers.embedded.ir.windows import Combination, Slide, Windows
-from omep.compilers.embedded.ops.conv import planes, sliding
+from omep.compilers.embedded.ir.tensor import Tensor, empty, position
+from omep.compilers.embedded.ir.windows import Pool, Slide, Windows
+from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.math.reductions import mean
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.compilers.embedded.selection.conv_costs import microseconds, ort_pool_cycles
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -73,17 +74,11 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
         for size, (slide, after) in zip(x.shape[2:], pairs, strict=True)
     ]
     windows = Windows(sliding.as_images(x), *sliding.both_slides(slides))
-    kind = Combination.MAXIMUM if op.type == "MaxPool" else Combination.SUM
-    if planes.suits(windows):
-        images = planes.combine(b, windows, "max" if op.type == "MaxPool" else "add")
-    else:
-        images = sliding.channelwise(b, windows, kind, x.shape[1])
-    result = sliding.from_images(images, rank)
-    # ORT has vector code only for two axes.
-    lanes = b.target.lanes if rank == 2 else 1.5
-    results = sym.hint(windows.for_gains().pixels * x.shape[1])
-    sliding.charge(b, -results * (windows.taps * 0.8 + 4) / lanes)
-    if kind == Combination.MAXIMUM:
+    target = empty(x.dtype, (*windows.positions, x.shape[1]))
+    step = Pool(target, windows, "max" if op.type == "MaxPool" else "add")
+    result = sliding.from_images(sliding.emit_windows(b, step), rank)
+    b.gain += microseconds(ort_pool_cycles(b.target, windows, rank))
+    if op.type == "MaxPool":
         return result
 
     if op.attribute("count_include_pad", 0) and op.opset < 19 and not op.attribute("ceil_mode", 0):

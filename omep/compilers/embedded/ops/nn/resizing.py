@@ -11,6 +11,7 @@ from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position, replaced
 from omep.compilers.embedded.ops.conv import sliding
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
+from omep.compilers.embedded.selection.conv_costs import microseconds
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -142,7 +143,7 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
     # Along the lanes, pixels are fetched one by one.
     is_gathered = x.innermost_axis() in stretches
     per_element = 0.5 - is_gathered if mode == "nearest" else 3 - 3 * is_gathered
-    sliding.charge(b, -sym.hint(sym.product(shape)) * per_element)
+    b.gain += microseconds(sym.hint(sym.product(shape)) * per_element)
     if mode == "nearest":
         tables = {a: _offsets(_nearest(op, s), x, a) for a, s in stretches.items()}
         return sliding.looked_up(b, corner, tables)
@@ -207,7 +208,7 @@ def lower_space_to_depth(b: Builder, op: Operation) -> Tensor:
     spread = x.restrided((batch, side, side, channels, height, width), strides)
     if op.attribute("mode", "DCR") != "DCR":
         spread = spread.arranged([0, 3, 1, 2, 4, 5])
-    sliding.charge(b, sym.hint(x.count) * (x.innermost_axis() != 1))
+    b.gain -= microseconds(sym.hint(x.count) * (x.innermost_axis() != 1))
     result = empty(x.dtype, (batch, side * side * channels, height, width), x.memory_order())
     b.store(result.regrouped(spread.shape), spread)
     return result

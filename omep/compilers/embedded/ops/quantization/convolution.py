@@ -5,16 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
-from omep.compilers.embedded.ir.arithmetic import cast, compute
+from omep.compilers.embedded.ir.arithmetic import compute
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.conv import sliding
-from omep.compilers.embedded.ops.conv.convolution import conv_slides, lower_conv
-from omep.compilers.embedded.ops.conv.im2col import can_multiply_patches, patches_and_filters
+from omep.compilers.embedded.ops.conv.convolution import has_integer_sums, integer_conv, lower_conv
 from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
-from omep.compilers.embedded.ops.quantization.quantized import integer_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
-from omep.graph import symbolic as sym
-from omep.graph.model import DType
 
 
 @operator("ConvInteger", reads=Reads.MEMORY)
@@ -22,15 +17,9 @@ def lower_conv_integer(b: Builder, op: Operation) -> Tensor:
     require_bytes(op, 0, 1)
     x = quantized(b, op[0], None, op.optional(2), 1)
     weights = quantized(b, op[1], None, op.optional(3), 0)
-    as_floats = replace(op, inputs=(x.real, weights.real))
-    slides = conv_slides(b, as_floats)
-    if can_multiply_patches(x, weights, op.attribute("group", 1)):
-        product = integer_matmul(b, *patches_and_filters(b, x, weights, slides))
-        return sliding.from_images(product, len(slides))
-    if sym.highest(sym.product(op[1].shape[1:])) * 255**2 > 2**24:
-        raise UnsupportedError("grouped sums of so many products would not be exact in float32")
-    sums = lower_conv(b, as_floats)
-    return Tensor(sums.shape, cast(sums.map("round").expr, DType.INT32))
+    if not has_integer_sums(x, weights):
+        raise UnsupportedError("the input has several zero points")
+    return integer_conv(b, replace(op, inputs=(x.real, weights.real)), x, weights)
 
 
 @operator("QLinearConv", reads=Reads.MEMORY)

@@ -1,4 +1,4 @@
-#include "conv/spectra.h"
+#include "conv/transform_filters.h"
 
 #include "conv/cook_toom.h"
 
@@ -6,10 +6,10 @@
 #define RUN 8
 
 typedef struct {
-  const omep_spectra_args *args;
+  const omep_transform_filters_args *args;
   /* [point][tap] */
   float down[MOST_POINTS][MOST_POINTS], across[MOST_POINTS][MOST_POINTS];
-} spectra_plan;
+} transform_plan;
 
 INLINE void combine(float *to, const float *from, int64_t step, const float *coefficients,
                     int64_t count, int vectors) {
@@ -21,10 +21,10 @@ INLINE void combine(float *to, const float *from, int64_t step, const float *coe
   UNROLL for (int v = 0; v < vectors; v++) store_f32(to + v * LANES, LANES, sums[v]);
 }
 
-INLINE void transform_run(const spectra_plan *plan, float *to, const float *from, int64_t tap_step,
+INLINE void transform_run(const transform_plan *plan, float *to, const float *from, int64_t tap_step,
                           int vectors) {
-  const omep_spectra_args *s = plan->args;
-  const int64_t point_step = panel_offset(&s->spectral, 1, 0, 0);
+  const omep_transform_filters_args *s = plan->args;
+  const int64_t point_step = panel_offset(&s->transformed_layout, 1, 0, 0);
   float halfway[MOST_POINTS][RUN * LANES] ALIGNED;
   ROLLED for (int64_t i = 0; i < s->points_y; i++) {
     ROLLED for (int64_t x = 0; x < s->taps_x; x++) {
@@ -37,24 +37,24 @@ INLINE void transform_run(const spectra_plan *plan, float *to, const float *from
 }
 
 /* Where a channel's first tap lies in a panel of this width. */
-static int64_t channel_offset(const omep_layout *layout, int64_t channel, int64_t column,
+static int64_t channel_offset(const omep_filter_layout *layout, int64_t channel, int64_t column,
                               int64_t width) {
   const int64_t within = channel % layout->chunk;
   return panel_offset(layout, 0, channel - within, column) + within * width;
 }
 
 static void transform_panel(const void *context, int64_t panel) {
-  const spectra_plan *plan = context;
-  const omep_spectra_args *s = plan->args;
-  const omep_layout *layout = &s->layout;
+  const transform_plan *plan = context;
+  const omep_transform_filters_args *s = plan->args;
+  const omep_filter_layout *layout = &s->layout;
   const int64_t column = panel * layout->vectors * LANES;
   const int64_t width = min_size(layout->vectors * LANES, round_up(layout->columns - column, LANES));
   /* Channels lie side by side until a chunk of either layout ends. */
   for (int64_t channel = 0, count; channel < layout->channels; channel += count) {
     const int64_t within = channel % layout->chunk, chunk = chunk_channels(layout, channel - within);
-    count = min_size(chunk - within, s->spectral.chunk - channel % s->spectral.chunk);
+    count = min_size(chunk - within, s->transformed_layout.chunk - channel % s->transformed_layout.chunk);
     const float *from = s->from + channel_offset(layout, channel, column, width);
-    float *to = s->to + channel_offset(&s->spectral, channel, column, width);
+    float *to = s->to + channel_offset(&s->transformed_layout, channel, column, width);
     int64_t i = 0;
     for (; i + RUN * LANES <= count * width; i += RUN * LANES) {
       transform_run(plan, to + i, from + i, chunk * width, RUN);
@@ -69,12 +69,12 @@ static void tabulate(float (*table)[MOST_POINTS], int points, int taps) {
   }
 }
 
-int omep_spectra(omep_runtime *rt, const omep_spectra_args *s) {
-  spectra_plan plan = {s};
+int omep_transform_filters(omep_runtime *rt, const omep_transform_filters_args *s) {
+  transform_plan plan = {s};
   tabulate(plan.down, s->points_y, s->taps_y);
   tabulate(plan.across, s->points_x, s->taps_x);
   const int64_t width = s->layout.vectors * LANES;
   omep_parallel(rt, transform_panel, &plan, ceil_div(s->layout.columns, width),
-                s->layout.channels * s->spectral.groups * width);
+                s->layout.channels * s->transformed_layout.groups * width);
   return OMEP_OK;
 }

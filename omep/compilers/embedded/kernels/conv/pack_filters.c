@@ -1,6 +1,6 @@
-#include "conv/filters.h"
+#include "conv/pack_filters.h"
 
-#include "conv/taps.h"
+#include "conv/conv_microkernel.h"
 #include "misc/transpose.h"
 
 /* Rows of a panel to transpose at once. */
@@ -27,7 +27,7 @@ static void pack_panel(float *to, const float *from, int64_t filter, int64_t tap
   }
 }
 
-void omep_pack_filters(float *to, const omep_layout *layout, const float *first_filter,
+void omep_pack_chunk(float *to, const omep_filter_layout *layout, const float *first_filter,
                        int64_t channel, int64_t columns) {
   const int64_t width = layout->vectors * LANES, taps = layout->taps;
   const int64_t filter = layout->channels * taps, channels = chunk_channels(layout, channel);
@@ -38,19 +38,19 @@ void omep_pack_filters(float *to, const omep_layout *layout, const float *first_
 }
 
 static void pack_columns(const void *context, int64_t unit) {
-  const omep_filters_args *f = context;
-  const omep_layout *layout = &f->layout;
+  const omep_pack_filters_args *f = context;
+  const omep_filter_layout *layout = &f->layout;
   const int64_t width = layout->vectors * LANES, panels = ceil_div(layout->columns, width);
   const int64_t group = unit / panels, column = unit % panels * width;
   const float *from = f->from + (group * layout->columns + column) * layout->channels * layout->taps;
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
-    omep_pack_filters(f->to + panel_offset(layout, group, channel, column), layout, from, channel,
+    omep_pack_chunk(f->to + panel_offset(layout, group, channel, column), layout, from, channel,
                       min_size(width, layout->columns - column));
   }
 }
 
-int omep_filters(omep_runtime *rt, const omep_filters_args *f) {
-  const omep_layout *layout = &f->layout;
+int omep_pack_filters(omep_runtime *rt, const omep_pack_filters_args *f) {
+  const omep_filter_layout *layout = &f->layout;
   const int64_t width = layout->vectors * LANES;
   omep_parallel(rt, pack_columns, f, layout->groups * ceil_div(layout->columns, width),
                 layout->channels * layout->taps * width);

@@ -1,4 +1,4 @@
-#include "conv/taps.h"
+#include "conv/conv_microkernel.h"
 
 typedef vf32 tile_sums[MOST_PIXELS][MOST_VECTORS];
 
@@ -18,9 +18,9 @@ INLINE void multiply_channel(tile_sums sums, const float *const *pixels, int64_t
 }
 
 /* Where a tile lies: `shift` is added to each pixel's pointer. */
-#define TILE_PARAMETERS omep_taps *job, int64_t shift, const float *filters, float *out, int64_t column
+#define TILE_PARAMETERS omep_conv_operands *job, int64_t shift, const float *filters, float *out, int64_t column
 
-INLINE void fetch_tile(const float *corner, int64_t out_pixel, int height, int vectors) {
+INLINE void prefetch_tile(const float *corner, int64_t out_pixel, int height, int vectors) {
   UNROLL for (int p = 0; p < height; p++, corner += out_pixel) {
     UNROLL for (int i = 0; i < vectors * LANES; i += 16) __builtin_prefetch(corner + i);
   }
@@ -32,9 +32,9 @@ static __attribute__((noinline)) void store_ragged(float *to, int64_t step, cons
   ROLLED for (int p = 0; p < height; p++) store_f32(to + p * step, n, from[p]);
 }
 
-INLINE void start_sums(tile_sums sums, const omep_taps *job, const float *out, int64_t column,
+INLINE void start_sums(tile_sums sums, const omep_conv_operands *job, const float *out, int64_t column,
                        int height, int vectors) {
-  if (job->companion) fetch_tile(job->companion + (out - job->out), job->out_pixel, height, vectors);
+  if (job->companion) prefetch_tile(job->companion + (out - job->out), job->out_pixel, height, vectors);
   if (job->accumulate) {
     const int n = min_size(job->columns - column - (vectors - 1) * LANES, LANES);
     UNROLL for (int p = 0; p < height; p++, out += job->out_pixel) {
@@ -43,14 +43,14 @@ INLINE void start_sums(tile_sums sums, const omep_taps *job, const float *out, i
     }
     return;
   }
-  fetch_tile(out, job->out_pixel, height, vectors);
+  prefetch_tile(out, job->out_pixel, height, vectors);
   UNROLL for (int v = 0; v < vectors; v++) {
     const vf32 bias = job->bias ? load_f32(job->bias + column + v * LANES, LANES) : 0.f;
     UNROLL for (int p = 0; p < height; p++) sums[p][v] = bias;
   }
 }
 
-INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64_t shift,
+INLINE void multiply_single_channels(tile_sums sums, const omep_conv_operands *job, int64_t shift,
                                      const float *filters, int height, int vectors) {
   const float *pixels[MOST_PIXELS];
   UNROLL for (int p = 0; p < height; p++) {
@@ -64,9 +64,9 @@ INLINE void multiply_single_channels(tile_sums sums, const omep_taps *job, int64
 }
 
 /* A stream stays in memory, for the pixels' pointers leave no register to spare. */
-INLINE void fetch_from(omep_stream *stream, int fetches) {
+INLINE void prefetch_from(omep_stream *stream, int prefetches) {
   const char *next = stream->next;
-  UNROLL for (int i = 0; i < fetches; i++) {
+  UNROLL for (int i = 0; i < prefetches; i++) {
     __builtin_prefetch(next, 0, 2);
     next += stream->step;
     KEEP_IN_REGISTER(next);
@@ -74,7 +74,7 @@ INLINE void fetch_from(omep_stream *stream, int fetches) {
   stream->next = next;
 }
 
-INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t shift, const float *filters,
+INLINE void multiply_channels(tile_sums sums, omep_conv_operands *job, int64_t shift, const float *filters,
                               int height, int vectors) {
   const float *const *table = job->pixels;
   int64_t tap = 0;
@@ -88,8 +88,8 @@ INLINE void multiply_channels(tile_sums sums, omep_taps *job, int64_t shift, con
     int64_t k = job->offsets[tap] + shift;
     const int64_t rounds_end = k + (job->channels & -CHANNELS_PER_ROUND);
     ROLLED while (k != rounds_end) {
-      fetch_from(&job->later_pixels, 1);
-      fetch_from(&job->later_filters, filter_fetches(vectors));
+      prefetch_from(&job->pixel_stream, 1);
+      prefetch_from(&job->filter_stream, filter_prefetches(vectors));
       UNROLL for (int i = 0; i < CHANNELS_PER_ROUND; i++, filters += vectors * LANES) {
         multiply_channel(sums, pixels, k + i, filters, height, vectors);
       }
@@ -133,22 +133,22 @@ typedef void tile_function(TILE_PARAMETERS);
 
 #define TILE(height, vectors)                                                                     \
   static void tile_##height##_##vectors(TILE_PARAMETERS) {                                        \
-    if (height > strip_pixels(vectors)) return;                                                   \
+    if (height > tile_pixels(vectors)) return;                                                   \
     multiply_tile(job, shift, filters, out, column, height, vectors);                             \
   }
 #define TILES(height) TILE(height, 1) TILE(height, 2) TILE(height, 3)
 TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) TILES(7) TILES(8)
 
 #define NAMES(height) {tile_##height##_1, tile_##height##_2, tile_##height##_3}
-static tile_function *const tiles[MOST_PIXELS][MOST_VECTORS] = {
+static tile_function *const tile_functions[MOST_PIXELS][MOST_VECTORS] = {
     NAMES(1), NAMES(2), NAMES(3), NAMES(4), NAMES(5), NAMES(6), NAMES(7), NAMES(8)};
 
-void omep_multiply_taps(omep_taps *job, int64_t height) {
+void omep_conv_microkernel(omep_conv_operands *job, int64_t height) {
   const int64_t width = job->vectors * LANES, columns = job->columns;
   const int64_t panel = width * job->taps * job->channels;
-  tile_function *const *const row = tiles[height - 1], *const whole = row[job->vectors - 1];
+  tile_function *const *const row = tile_functions[height - 1], *const whole = row[job->vectors - 1];
   float *out = job->out;
-  for (int64_t strip = 0, shift = job->shift; strip < job->strips; strip++, shift += job->strip_step) {
+  for (int64_t tile = 0, shift = job->shift; tile < job->tiles; tile++, shift += job->tile_step) {
     const float *filters = job->filters;
     int64_t column = 0;
     for (; column + width <= columns; column += width, filters += panel) {

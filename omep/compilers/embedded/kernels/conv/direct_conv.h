@@ -1,11 +1,11 @@
 /* Direct convolution of channels-last images. */
-#ifndef OMEP_CONV_H
-#define OMEP_CONV_H
+#ifndef OMEP_DIRECT_CONV_H
+#define OMEP_DIRECT_CONV_H
 
-#include "conv/filters.h"
+#include "conv/pack_filters.h"
 #include "conv/window.h"
 
-/* These bound the tables on the stack. ops/convolving.py keeps within them. */
+/* These bound the tables on the stack. */
 #define MOST_TAPS 256
 #define MOST_CHUNK 1024
 #define MOST_OFFSETS 3072
@@ -14,8 +14,8 @@ typedef struct {
   omep_windows in;
   /* If it is not 1, there is one chunk, no padding, and at most MOST_OFFSETS taps times channels. */
   int64_t channel_step;
-  omep_layout layout;
-  /* One is null: the filters as omep_filters leaves them, or the weights as it takes them. Weights
+  omep_filter_layout layout;
+  /* One is null: the filters as omep_pack_filters leaves them, or the weights as it takes them. Weights
    * are packed block by block, just before they are used. */
   const float *filters, *weights;
   /* Narrow groups are taken so many at once. If that is not 1, there are filters of one chunk,
@@ -29,8 +29,8 @@ typedef struct {
   omep_loop epilogue;
   /* Null, or a matrix like the output that the epilogue will read. */
   const float *companion;
-} omep_conv_args;
+} omep_direct_conv_args;
 
-int omep_conv(omep_runtime *rt, const omep_conv_args *args);
+int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *args);
 
 #endif

@@ -1,6 +1,6 @@
-#include "conv/conv.h"
+#include "conv/direct_conv.h"
 
-#include "conv/taps.h"
+#include "conv/conv_microkernel.h"
 #include "runtime/workers.h"
 
 #define BLOCK_PIXELS 256
@@ -9,7 +9,7 @@
 static float padding[MOST_CHUNK];
 
 typedef struct {
-  const omep_conv_args *conv;
+  const omep_direct_conv_args *conv;
   int64_t pixels, block_pixels, block_columns, pixel_blocks, group_blocks, column_blocks;
   omep_range inner_y, inner_x;
   int64_t offsets[MOST_OFFSETS];
@@ -82,9 +82,9 @@ static void point_at_taps(const conv_plan *plan, const float **table, const floa
 }
 
 /* The groups share the pixels' pointers. */
-static void multiply_groups(const omep_layout *layout, omep_taps job, int64_t groups, int64_t height) {
+static void multiply_groups(const omep_filter_layout *layout, omep_conv_operands job, int64_t groups, int64_t height) {
   for (int64_t group = 0; group < groups; group++) {
-    omep_multiply_taps(&job, height);
+    omep_conv_microkernel(&job, height);
     job.shift += layout->channels, job.filters += panel_offset(layout, 1, 0, 0);
     job.out += layout->columns;
     if (job.bias) job.bias += round_up(layout->columns, LANES);
@@ -93,41 +93,41 @@ static void multiply_groups(const omep_layout *layout, omep_taps job, int64_t gr
 }
 
 /* One chunk of channels for a block of the output. */
-static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *data, const block *b,
+static void convolve_chunk(const conv_plan *plan, omep_conv_operands *job, const float *data, const block *b,
                            bool is_last) {
-  const omep_conv_args *c = plan->conv;
+  const omep_direct_conv_args *c = plan->conv;
   const int64_t first = b->pixel, end = first + b->pixels, columns = b->groups * b->columns;
   const int64_t column = b->group * c->layout.columns + b->column;
   const omep_windows *in = &c->in;
-  const int64_t tallest = strip_pixels(job->vectors);
+  const int64_t tallest = tile_pixels(job->vectors);
   const int64_t batch = ceil_div(EPILOGUE_FLOATS, columns * tallest) * tallest;
   const int64_t row = first / in->x.outputs, pixel_step = in->x.stride * in->x.step;
   place at = {row / in->y.outputs, row % in->y.outputs, first % in->x.outputs};
   const float *table[MOST_TAPS * MOST_PIXELS];
   job->pixels = table;
-  /* The strips to come will need the end of the windows' last row first. */
+  /* The tiles to come will need the end of the windows' last row first. */
   const int64_t lead = plan->offsets[job->taps - 1] + 2 * tallest * pixel_step;
-  job->later_pixels = stream_of(0, tallest * pixel_step, rounds_for(job, tallest));
+  job->pixel_stream = stream_of(0, tallest * pixel_step, rounds_for(job, tallest));
 
   for (int64_t pixel = first, finished = first; pixel < end;) {
-    const int64_t height = next_strip(end - pixel, tallest), run = inner_run(plan, at);
+    const int64_t height = next_tile_pixels(end - pixel, tallest), run = inner_run(plan, at);
     const float *corner = window_corner(in, data, at);
-    job->strips = 1, job->tap_pixels = 0, job->later_pixels.next = (const char *)(corner + lead);
+    job->tiles = 1, job->tap_pixels = 0, job->pixel_stream.next = (const char *)(corner + lead);
     if (run >= height) {
       const int64_t most = min_size(min_size(run, batch), end - pixel - 3 * tallest);
-      if (most >= 2 * tallest) job->strips = most / tallest;
+      if (most >= 2 * tallest) job->tiles = most / tallest;
       UNROLL for (int p = 0; p < MOST_PIXELS; p++) table[p] = corner + p * pixel_step;
-      job->strip_step = height * pixel_step;
-      move_on(&at, in, job->strips * height);
+      job->tile_step = height * pixel_step;
+      move_on(&at, in, job->tiles * height);
     } else if (!point_at_corners(plan, table, data, &at, height)) {
       point_at_taps(plan, table, data, &at, height);
       job->tap_pixels = MOST_PIXELS;
     }
     job->out = c->out + pixel * c->out_pixel + column;
     if (is_last && c->companion) job->companion = c->companion + (job->out - c->out);
-    if (b->groups == 1) omep_multiply_taps(job, height);
+    if (b->groups == 1) omep_conv_microkernel(job, height);
     else multiply_groups(&c->layout, *job, b->groups, height);
-    pixel += job->strips * height;
+    pixel += job->tiles * height;
     if (is_last && (pixel - finished >= batch || pixel == end)) {
       omep_finish(&c->epilogue, c->out + finished * c->out_pixel + column, c->out_pixel, finished,
                   pixel - finished, column, columns);
@@ -137,7 +137,7 @@ static void convolve_chunk(const conv_plan *plan, omep_taps *job, const float *d
 }
 
 static block block_at(const conv_plan *plan, int64_t unit) {
-  const omep_conv_args *c = plan->conv;
+  const omep_direct_conv_args *c = plan->conv;
   block b = {.column = unit % plan->column_blocks * plan->block_columns,
              .group = unit / plan->column_blocks % plan->group_blocks * c->block_groups,
              .pixel = unit / plan->column_blocks / plan->group_blocks * plan->block_pixels};
@@ -147,16 +147,16 @@ static block block_at(const conv_plan *plan, int64_t unit) {
   return b;
 }
 
-static const float *weights_of(const omep_conv_args *c, const block *b) {
-  const omep_layout *layout = &c->layout;
+static const float *weights_of(const omep_direct_conv_args *c, const block *b) {
+  const omep_filter_layout *layout = &c->layout;
   return c->weights + (b->group * layout->columns + b->column) * layout->channels * layout->taps;
 }
 
 /* What the chunk after this one will read, or a share of the next unit's weights. */
-static const float *later_filters(const conv_plan *plan, const block *b, const block *next,
+static const float *next_filters(const conv_plan *plan, const block *b, const block *next,
                                   int64_t channel) {
-  const omep_conv_args *c = plan->conv;
-  const omep_layout *layout = &c->layout;
+  const omep_direct_conv_args *c = plan->conv;
+  const omep_filter_layout *layout = &c->layout;
   if (c->weights) return weights_of(c, next) + channel * layout->taps * plan->block_columns;
   channel += layout->chunk;
   if (channel < layout->channels) return c->filters + panel_offset(layout, b->group, channel, b->column);
@@ -167,22 +167,22 @@ static const float *later_filters(const conv_plan *plan, const block *b, const b
 
 static void convolve_block(const void *context, int64_t unit, float *scratch) {
   const conv_plan *plan = context;
-  const omep_conv_args *c = plan->conv;
-  const omep_layout *layout = &c->layout;
+  const omep_direct_conv_args *c = plan->conv;
+  const omep_filter_layout *layout = &c->layout;
   const block b = block_at(plan, unit), next = block_at(plan, unit + 1);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
-    if (c->weights) omep_pack_filters(scratch, layout, weights_of(c, &b), channel, b.columns);
+    if (c->weights) omep_pack_chunk(scratch, layout, weights_of(c, &b), channel, b.columns);
     const int64_t bias = b.group * round_up(layout->columns, LANES) + b.column;
-    omep_taps job = {
+    omep_conv_operands job = {
         .offsets = plan->offsets, .taps = layout->taps, .channels = chunk_channels(layout, channel),
         .filters = c->weights ? scratch : c->filters + panel_offset(layout, b.group, channel, b.column),
         .vectors = layout->vectors, .columns = b.columns,
         .bias = c->bias && channel == 0 ? c->bias + bias : 0, .accumulate = channel > 0,
         .out_pixel = c->out_pixel,
     };
-    job.later_filters = stream_of(later_filters(plan, &b, &next, channel),
+    job.filter_stream = stream_of(next_filters(plan, &b, &next, channel),
                                   layout->taps * layout->chunk * plan->block_columns,
-                                  rounds_for(&job, b.pixels) * filter_fetches(job.vectors));
+                                  rounds_for(&job, b.pixels) * filter_prefetches(job.vectors));
     if (c->channel_step != 1) job.taps *= job.channels, job.channels = 1;
     const float *data = c->in.data + (b.group * layout->channels + channel) * c->channel_step;
     convolve_chunk(plan, &job, data, &b, channel + layout->chunk >= layout->channels);
@@ -193,8 +193,8 @@ static void convolve_packed_block(const void *plan, int64_t unit) { convolve_blo
 
 /* Blocks whose filters fit the L2 cache, or smaller ones to occupy all threads. */
 static void choose_blocks(conv_plan *plan, int64_t threads) {
-  const omep_layout *layout = &plan->conv->layout;
-  const int64_t width = layout->vectors * LANES, tallest = strip_pixels(layout->vectors);
+  const omep_filter_layout *layout = &plan->conv->layout;
+  const int64_t width = layout->vectors * LANES, tallest = tile_pixels(layout->vectors);
   const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, plan->group_blocks) : 1;
   const int64_t fitting = OMEP_BLOCK_BYTES / sizeof(float) / (layout->taps * layout->chunk);
 
@@ -211,9 +211,9 @@ static void choose_blocks(conv_plan *plan, int64_t threads) {
   }
 }
 
-int omep_conv(omep_runtime *rt, const omep_conv_args *c) {
+int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *c) {
   const omep_windows *in = &c->in;
-  const omep_layout *layout = &c->layout;
+  const omep_filter_layout *layout = &c->layout;
   conv_plan plan;
   plan.conv = c, plan.pixels = output_pixels(in);
   if (plan.pixels == 0) return OMEP_OK;

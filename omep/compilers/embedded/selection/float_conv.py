@@ -1,0 +1,176 @@
+"""The convolution kernels whose vectors run along the filters: the direct one, and Winograd's."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import replace
+
+from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.ir.calls import Out
+from omep.compilers.embedded.ir.tensor import empty
+from omep.compilers.embedded.ir.windows import CHANNELS_LAST, PLANAR, Conv
+from omep.compilers.embedded.kernels.conv.calls import (
+    MOST_CHUNK,
+    MOST_OFFSETS,
+    MOST_TAPS,
+    DirectConv,
+    FilterLayout,
+    PackFilters,
+    TransformFilters,
+    WindowsStruct,
+    Winograd,
+)
+from omep.compilers.embedded.selection.conv_costs import (
+    FEW_CHANNELS,
+    GroupCosts,
+    microseconds,
+    transposing_cycles,
+    winograd_tile,
+)
+from omep.compilers.embedded.selection.kernel import Kernel
+from omep.compilers.embedded.selection.narrow_conv import channels_last
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+
+#: Weights of a run that are this many would leave the cache between their packing and their use.
+_MANY_WEIGHTS = 2**16
+#: Taps times channels of a chunk: a register tile's inputs stay in the L1 cache.
+_CHUNK_DEPTH = 576
+_FLOAT32 = [DType.FLOAT32]
+
+
+class _Reading(enum.Enum):
+    """How the direct kernel reads a window. Few channels are padded first, to spare the checks."""
+
+    BY_PIXEL = enum.auto()
+    #: Each channel of each tap is an offset of its own.
+    BY_PLANE = enum.auto()
+    #: The taps of a row lie side by side, and count as the channels of one.
+    BY_ROW = enum.auto()
+
+
+def _reading(step: Conv) -> _Reading:
+    (groups, _, channels), windows = step.counts, step.windows
+    is_pointwise = windows.taps == 1 and windows.images.has_unit_stride(3)
+    if groups > 1 or channels >= FEW_CHANNELS or is_pointwise:
+        return _Reading.BY_PIXEL
+    if channels > 1 and windows.has_planar_images and windows.taps * channels <= MOST_OFFSETS:
+        return _Reading.BY_PLANE
+    return _Reading.BY_ROW if windows.x.dilation == 1 else _Reading.BY_PIXEL
+
+
+def _with_readable_images(b: Builder, step: Conv) -> Conv:
+    windows, reading = step.windows, _reading(step)
+    if reading == _Reading.BY_PIXEL:
+        return replace(step, windows=channels_last(b, windows))
+    order = PLANAR if reading == _Reading.BY_PLANE else CHANNELS_LAST
+    windows = windows.over_padded(b.padded(windows.images, windows.padding(), order=order))
+    if reading == _Reading.BY_PLANE:
+        return replace(step, windows=windows)
+    _, columns, channels = step.counts
+    shape = (1, columns, windows.x.taps * channels, windows.y.taps, 1)
+    weights = b.reshape(step.weights.arranged([0, 1, 4, 2, 3]), shape)
+    return replace(step, windows=replace(windows, x=replace(windows.x, taps=1)), weights=weights)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _layout(b: Builder, groups: int, taps: int, channels: int, columns: int) -> FilterLayout:
+    chunks = -(-channels * taps // _CHUNK_DEPTH)
+    chunk = min(_round_up(-(-channels // chunks), 16), channels)
+    vectors, usual = -(-columns // b.target.lanes), b.target.tile_vectors
+    if vectors > 3:
+        # A last panel of a single vector would be slow.
+        vectors = next((v for v in (usual, 5 - usual) if vectors % v != 1), usual)
+    return FilterLayout(groups, taps, channels, columns, chunk, vectors)
+
+
+def _block_groups(b: Builder, layout: FilterLayout) -> int:
+    """As many groups as fill a few cache lines, and whole vectors."""
+    unit = b.target.lanes // math.gcd(layout.columns, b.target.lanes)
+    groups = min(_round_up(-(-64 // layout.columns), unit), layout.groups)
+    fits = layout.chunk == layout.channels and groups * layout.chunk <= MOST_CHUNK
+    return groups if fits else 1
+
+
+def _direct_call(b: Builder, step: Conv, may_pack_late: bool) -> DirectConv:
+    step = _with_readable_images(b, step)
+    (groups, columns, channels), windows = step.counts, step.windows
+    layout = _layout(b, groups, windows.taps, channels, columns)
+    padded, block_groups = _round_up(columns, b.target.lanes), _block_groups(b, layout)
+    weights, bias = b.dense(step.weights), step.bias and b.reshape(step.bias, (groups, columns))
+    is_late = not b.is_constant(weights) and sym.hint(weights.count) >= _MANY_WEIGHTS
+    packed = None
+    if not (is_late and may_pack_late and block_groups == 1):
+        packed = empty(weights.dtype, (groups, windows.taps, channels, padded))
+        b.emit(PackFilters(layout, weights, Out(packed)))
+    return DirectConv(
+        in_=WindowsStruct.of(windows),
+        channel_step=1 if windows.images.has_unit_stride(3) else windows.images.strides[3],
+        layout=layout,
+        filters=packed,
+        weights=None if packed else weights,
+        block_groups=block_groups,
+        bias=bias and b.padded(bias, [(0, 0), (0, padded - columns)]),
+        out=Out(step.target),
+        out_pixel=groups * columns,
+        # An epilogue takes whole vectors from the start of a row.
+        can_finish=block_groups == groups or block_groups * columns % b.target.lanes == 0,
+    )
+
+
+def _winograd(b: Builder, step: Conv) -> None:
+    direct, chosen = _direct_call(b, step, may_pack_late=False), winograd_tile(b, step)
+    assert direct.filters is not None
+    assert chosen is not None
+    (points, pays), layout, packed = chosen, direct.layout, direct.filters
+    transformed = empty(packed.dtype, (*points, *packed.shape[2:]))
+    new_layout = _layout(b, math.prod(points), 1, layout.channels, layout.columns)
+    taps = step.windows.y.taps, step.windows.x.taps
+    b.emit(TransformFilters(*points, *taps, layout, packed, new_layout, Out(transformed)))
+    b.emit(Winograd(direct, pays, *points, new_layout, transformed))
+
+
+def _gain(b: Builder, step: Conv) -> float:
+    (groups, columns, channels), reading = step.counts, _reading(step)
+    costs = GroupCosts.of(b, step).for_gains()
+    windows = costs.windows
+    if reading == _Reading.BY_ROW:
+        merged = replace(windows, x=replace(windows.x, taps=1))
+        costs = replace(costs, windows=merged, channels=channels * windows.x.taps)
+    if costs.windows.taps > MOST_TAPS and reading != _Reading.BY_PLANE:
+        raise UnsupportedError(f"the kernel has more than {MOST_TAPS} taps")
+    cycles: float = groups * sym.hint(costs.direct())
+    if chosen := winograd_tile(b, step):
+        cycles = min(cycles, sym.hint(costs.winograd(chosen[0])))
+    if reading == _Reading.BY_PIXEL:
+        cycles += transposing_cycles(step)
+    if not costs.has_constant_weights:
+        cycles += sym.hint(step.weights.count) * 0.5
+    if columns % b.target.lanes:
+        cycles += sym.hint(windows.pixels) * groups * 6
+    return -microseconds(cycles)
+
+
+ROWS = (
+    Kernel(
+        "winograd",
+        Conv,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        applies=lambda b, step: winograd_tile(b, step) is not None,
+        emit=_winograd,
+        gain=_gain,
+    ),
+    Kernel(
+        "direct_conv",
+        Conv,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        emit=lambda b, step: b.emit(_direct_call(b, step, may_pack_late=True)),
+        gain=_gain,
+    ),
+)

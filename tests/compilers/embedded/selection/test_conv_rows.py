@@ -1,0 +1,72 @@
+"""Which row of the kernel table runs a convolution or a pool, as the printed IR shows it."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.compilers.embedded.expressions import calls, fed, number, op, printed, refusals
+from tests.support import integers, random
+
+
+def channels_last(*shape):
+    return op("Transpose", fed(shape), perm=[0, 3, 1, 2])
+
+
+def kernels(result, **choices):
+    """Those that a run calls."""
+    run = printed([result], **choices).partition("run:")[2]
+    return set(re.findall(r"call (\w+)", run)) - {"transpose"}
+
+
+def test_every_convolution_operator_is_lowered_to_one_conv_step():
+    x, weights = fed((1, 16, 9, 9)), random(16, 16, 2, 2)
+    whole, filters = fed(integers(np.uint8, 1, 16, 9, 9)), integers(np.int8, 16, 16, 2, 2)
+    scale, unsigned, signed = number(0.1), number(3, np.uint8), number(0, np.int8)
+    for result in (
+        op("Conv", x, weights),
+        op("ConvTranspose", x, weights, strides=[2, 2]),
+        op("ConvInteger", whole, filters),
+        op("QLinearConv", whole, scale, unsigned, filters, scale, signed, scale, unsigned),
+    ):
+        text = printed([result], after="lowering")
+        assert text.count("\n  conv\n") == 1
+        assert "call " not in text
+
+
+@pytest.mark.parametrize(
+    ("weights", "attributes", "kernel"),
+    [
+        ((64, 64, 3, 3), {}, "winograd"),
+        ((64, 64, 3, 3), {"strides": [2, 2]}, "direct_conv"),
+        ((64, 64, 1, 1), {}, "direct_conv"),
+        ((64, 16, 3, 3), {"group": 4}, "direct_conv"),
+        ((64, 1, 3, 3), {"group": 64}, "channelwise"),
+        ((1, 64, 1, 1), {}, "channelwise"),
+    ],
+)
+def test_the_kernel_for_floats(weights, attributes, kernel):
+    result = op("Conv", channels_last(1, 40, 40, 64), random(*weights), **attributes)
+    assert kernels(result) == {kernel}
+
+
+def test_a_pool_is_a_step_of_its_own():
+    result = op("MaxPool", channels_last(1, 40, 40, 64), kernel_shape=[2, 2])
+    assert "\n  pool\n" in printed([result], after="lowering")
+    assert kernels(result) == {"channelwise"}
+
+
+def test_bytes_become_an_im2col_and_a_matmul():
+    x = fed(integers(np.uint8, 1, 16, 9, 9))
+    assert kernels(op("ConvInteger", x, integers(np.int8, 32, 16, 3, 3))) == {"u8s8_gemm"}
+
+
+def test_a_residual_and_its_activation_become_the_epilogue():
+    x = channels_last(1, 40, 40, 64)
+    total = op("Relu", op("Add", op("Conv", x, random(64, 64, 3, 3), pads=[1] * 4), x))
+    assert calls([op("Transpose", total, perm=[0, 2, 3, 1])], "run_loop") == 0
+
+
+def test_too_many_taps_are_refused_while_lowering():
+    (reason,) = refusals([op("Conv", channels_last(1, 40, 40, 16), random(64, 16, 17, 17))])
+    assert "taps" in reason
