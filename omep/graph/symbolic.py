@@ -19,6 +19,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 
 #: Sizes nest as deeply as a model is long, so a longer one prints as a name.
 _LONGEST_PRINTED = 64
+_MOST_BROADCAST_MEMBERS = 16
 #: The layers of a model ask the same few questions again and again.
 _remembered = functools.lru_cache(maxsize=4096)
 
@@ -323,4 +324,7 @@ def broadcast(a: Size, b: Size) -> Size:
         if unequal(one, 1) == 1:
             return one
     members = tuple(sorted(broadcast_members(a) | broadcast_members(b), key=_rank))
+    if len(members) > _MOST_BROADCAST_MEMBERS:
+        # Nested, the sizes of a thousand operands take linear time to build and to evaluate.
+        members = (a, b)
     return members[0] if len(members) == 1 else _apply("broadcast", members, 0, math.inf)

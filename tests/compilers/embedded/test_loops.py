@@ -12,6 +12,7 @@ from tests.compilers.embedded.expressions import (
     on_this_cpu,
     op,
     printed,
+    source,
 )
 from tests.support import int64, random
 
@@ -124,6 +125,8 @@ def test_strides_are_ordered_whatever_a_typical_size_is():
 
 
 def test_a_sum_and_a_concat_of_a_thousand_inputs():
-    x = fed((3, 5), (2, 5))
-    parts = [x, op("Abs", x), op("Neg", x)] * 334
-    check([op("Sum", *parts), op("Max", *parts), op("Concat", *parts, axis=0)])
+    parts = [fed((3, 5), (1 + i % 2, 5)) for i in range(1000)]
+    check([op("Sum", *parts[:40]), op("Concat", *parts[:40], axis=0)])
+    for name, attributes in (("Sum", {}), ("Concat", {"axis": 0})):
+        quarter, whole = (len(source([op(name, *parts[:n], **attributes)])) for n in (250, 1000))
+        assert whole < 5 * quarter

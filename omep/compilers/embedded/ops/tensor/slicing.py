@@ -11,6 +11,19 @@ from omep.graph.symbolic import Size
 
 #: ORT reads these ends as "as far as it goes", in either direction.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+#: The longest polynomial that a running total of sizes grows to.
+_MOST_TERMS = 16
+
+
+def _running_totals(sizes: list[Size]) -> list[Size]:
+    """From 0 to the sum of all, in time and text that are linear in their number."""
+    totals: list[Size] = [0]
+    for size in sizes:
+        total = totals[-1] + size
+        # A bound that no size reaches makes one atom of the polynomial.
+        is_long = len(sym.terms_of(total)) > _MOST_TERMS
+        totals.append(sym.minimum(total, 2**62) if is_long else total)
+    return totals
 
 
 def _clamped(index: Size, size: Size, low: Size, high: Size) -> Size:
@@ -70,11 +83,12 @@ def lower_split(b: Builder, op: Operation) -> list[Tensor]:
     is_given = op.optional(1) is not None or bool(op.attribute("split"))
     for size in sizes:
         b.require(1 - sym.less(size, 0), "a part has size {}", size)
-    for i, size in enumerate(sizes):
-        fits = 1 - sym.less(whole - sum(sizes[:i]), size)
+    *starts, total = _running_totals(sizes)
+    for start, size in zip(starts, sizes, strict=True):
+        fits = 1 - sym.less(whole - start, size)
         b.require(fits, "a part of size {} is too large", size, argument=is_given)
-    b.require_equal(sum(sizes), whole, "the parts' total and the size")
-    return [x.sliced(axis, sum(sizes[:i]), sym.maximum(size, 0)) for i, size in enumerate(sizes)]
+    b.require_equal(total, whole, "the parts' total and the size")
+    return [x.sliced(axis, at, sym.maximum(n, 0)) for at, n in zip(starts, sizes, strict=True)]
 
 
 @operator("Concat", reads=Reads.MEMORY, accepts=HALVES)
@@ -91,16 +105,15 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
         raise UnsupportedError("the inputs' ranks differ")
     if len(parts) == 1:
         return first
-    shape = list(replaced(first.shape, axis, sum(x.shape[axis] for x in parts)))
+    *starts, total = _running_totals([x.shape[axis] for x in parts])
+    shape = list(replaced(first.shape, axis, total))
     for x in parts:
         for other in set(range(x.rank)) - {axis}:
             shape[other] = b.require_equal(shape[other], x.shape[other], "sizes on another axis")
     result = empty(first.dtype, shape, max(parts, key=lambda x: len(x.expr.axes)).memory_order())
-    start: Size = 0
-    for x in parts:
+    for start, x in zip(starts, parts, strict=True):
         part = result.sliced(axis, start, x.shape[axis])
         b.store(part, x.restrided(part.shape, lambda strides: strides))
-        start += x.shape[axis]
     return result
 
 
