@@ -8,7 +8,7 @@ import pytest
 
 import omep
 from omep import hashing
-from omep.compilers.embedded.build import kernel_key
+from omep.compilers.embedded.build import Unit
 from omep.compilers.embedded.compiler import EmbeddedCompiler
 from omep.compilers.embedded.target import Target
 from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
@@ -30,7 +30,7 @@ KEYS = {
     "region": (lambda: EmbeddedCompiler(Options()).identity(), "compilers/embedded graph native"),
     "onnx-mlir region": (onnx_mlir_identity, "compilers/onnx_mlir graph native"),
     "kernel": (
-        lambda: kernel_key(Path("gemm.c"), Target.for_cpu(host_cpu(), {})),
+        lambda: Unit("gemm", Path("gemm.c")).key(Target.for_cpu(host_cpu(), {})),
         "compilers/embedded/kernels native",
     ),
     "shim": (shim_identity, "provider/shim native"),

@@ -6,9 +6,12 @@ import contextvars
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+from omep.compilers.embedded.ir.calls import Call
 from omep.compilers.embedded.kernels.headers import KERNELS
 from omep.compilers.embedded.render.library import Source
 from omep.compilers.embedded.target import Target
@@ -28,12 +31,33 @@ _FLAGS = (
 )
 
 
-def _units_of(files: list[Path]) -> list[Path]:
-    """The C files behind these files and all that they include.
+@dataclass(frozen=True)
+class Unit:
+    """A C file of ``kernels/``, and the flags that fill it in if it is a template."""
+
+    name: str
+    path: Path
+    defines: tuple[str, ...] = ()
+
+    def key(self, target: Target) -> str:
+        """Of its object file in the cache."""
+        sources = source_digest("compilers/embedded/kernels", "native")
+        flags = (*target.flags, *_FLAGS, *self.defines)
+        return digest(toolchain_identity(), *flags, sources, self.path.name)
+
+
+def _units_of(calls: Mapping[str, Call]) -> list[Unit]:
+    """The C files of the calls, and those behind all that they include.
 
     ``x.h`` is implemented by ``x.c`` and by each ``x_*.c`` beside it.
     """
-    found = list(dict.fromkeys(files))
+    templates = [
+        Unit(name, KERNELS / call.source, (f"-DFUNCTION=omep_{name}", *defines))
+        for name, call in calls.items()
+        if (defines := [f"-D{macro}={value}" for macro, value in call.macros])
+    ]
+    names = ["runtime/region.h", *(call.source for call in calls.values())]
+    found = [KERNELS / name for name in dict.fromkeys(names)]
     for path in found:
         names = re.findall(r'^#include "(\w+/\w+\.h)"', path.read_text("utf-8"), re.MULTILINE)
         more = [KERNELS / name for name in names]
@@ -41,13 +65,8 @@ def _units_of(files: list[Path]) -> list[Path]:
             for pattern in (f"{path.stem}.c", f"{path.stem}_*.c"):
                 more += sorted(path.parent.glob(pattern))
         found += (other for other in more if other not in found)
-    return [path for path in found if path.suffix == ".c"]
-
-
-def kernel_key(unit: Path, target: Target) -> str:
-    """The cache key of a tuned kernel's object file."""
-    sources = source_digest("compilers/embedded/kernels", "native")
-    return digest(toolchain_identity(), *target.flags, *_FLAGS, sources, unit.name)
+    plain = [path for path in found if path not in {unit.path for unit in templates}]
+    return templates + [Unit(path.stem, path) for path in plain if path.suffix == ".c"]
 
 
 def build_library(
@@ -55,20 +74,21 @@ def build_library(
 ) -> None:
     deadline = time.monotonic() + timeout
     flags = (*target.flags, *_FLAGS, f"-I{KERNELS}")
-    generated = folder / "region.c"
-    generated.write_text(source.text, "utf-8")
-    units = _units_of([KERNELS / name for name in source.files])
+    generated = Unit("generated", folder / "region.c")
+    generated.path.write_text(source.text, "utf-8")
+    units = _units_of(source.kernels)
 
-    def compile_to(unit: Path, output: Path) -> None:
-        compile_object(unit, output, flags, max(deadline - time.monotonic(), 0.001))
+    def compile_to(unit: Unit, output: Path) -> None:
+        left = max(deadline - time.monotonic(), 0.001)
+        compile_object(unit.path, output, (*flags, *unit.defines), left)
 
-    def object_of(unit: Path) -> Path:
-        output = folder / f"{unit.stem}.o"
+    def object_of(unit: Unit) -> Path:
+        output = folder / f"{unit.name}.o"
         if unit == generated:
             compile_to(unit, output)
             return output
         # Tuned kernels are built once for each CPU.
-        key = kernel_key(unit, target)
+        key = unit.key(target)
         with cache.entry("kernel", key, lambda into: compile_to(unit, into / "kernel.o")) as entry:
             shutil.copyfile(entry.folder / "kernel.o", output)
         return output

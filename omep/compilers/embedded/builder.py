@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost, value_at
 from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads, rewrite
-from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
+from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step, Weights
 from omep.compilers.embedded.ir.symbols import READ
 from omep.compilers.embedded.ir.tensor import (
     Shape,
@@ -56,6 +56,8 @@ class Builder:
         self.divisors: list[Size] = []
         #: For a result that is a tensor with zeros around it: that tensor, and the widths.
         self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
+        #: For a matrix that was dequantized block by block: its narrow form, as a right side.
+        self.dequantized: dict[Tensor, Weights] = {}
         #: The buffers whose values depend on more than weights.
         self.varying: set[Buffer] = set()
         self._stored: dict[Tensor, Tensor] = {}

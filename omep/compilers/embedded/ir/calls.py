@@ -16,6 +16,8 @@ from omep.graph.symbolic import Size, Sym
 #: As a field's ``metadata``: the compiler needs the field, but C has no such member.
 NOT_IN_C = {"in_c": False}
 
+Macros = tuple[tuple[str, int | str], ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Struct:
@@ -83,15 +85,18 @@ class Call(Struct, Step):
 
     #: The file of ``kernels/`` that declares the arguments: ``x.h`` has ``omep_x_args``.
     header: ClassVar[str]
+    #: With these, the C file is a template. It is built once for each set of values, and names
+    #: its function ``FUNCTION``.
+    macros: Macros = dataclasses.field(default=(), kw_only=True, metadata=NOT_IN_C)
 
     @property
     def source(self) -> str:
-        """The file of ``kernels/`` that the function is named for, and built from."""
-        return self.header
+        """The C file of ``kernels/`` that the function is named for, and built from."""
+        return self.header.removesuffix(".h") + ".c"
 
     @property
     def kernel(self) -> str:
-        return PurePosixPath(self.source).stem
+        return "_".join([PurePosixPath(self.source).stem, *(str(x) for _, x in self.macros)])
 
     @property
     def arguments_type(self) -> str:

@@ -73,15 +73,17 @@ class Softmax(_Unary):
 class Weights:
     """The right side of a matmul as the model stores it: ``(values - zero) * scale``."""
 
-    #: Of shape (..., K, N). Two 4-bit values share a byte, low half first, and halve one axis.
+    #: Of shape (..., K, N); with a block, the flat bytes that hold them.
     values: Tensor
     format: DType
-    #: Of shape (K / block, N). Without a scale, the values are the weights.
+    #: Of shape (K / block, N), and float32 if there is a block. Unsigned values in blocks have
+    #: the middle of their range as their zero point unless one is given.
     scale: Tensor | None = None
     zero: Tensor | None = None
+    #: The values along K that share a scale.
     block: int = 0
-    #: The axis along which 4-bit values pair up.
-    paired_axis: int = 0
+    #: With a block: how many values lie from one to the next along K, and along N.
+    strides: tuple[Size, Size] = (0, 0)
 
     @classmethod
     def plain(cls, values: Tensor) -> Weights:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from omep.compilers.embedded.ir.calls import Call
@@ -13,10 +14,8 @@ from omep.compilers.embedded.render.loops import PARAMETERS
 @dataclass(frozen=True)
 class Source:
     text: str
-    #: The tuned kernels that it calls.
-    kernels: frozenset[str]
-    #: Of ``kernels/``: the library is built from these, and from all that they include.
-    files: tuple[str, ...]
+    #: A call of each tuned kernel that it uses, by the kernel's name.
+    kernels: Mapping[str, Call]
     #: The region's constants that it is prepared with.
     weights: tuple[int, ...]
 
@@ -40,17 +39,15 @@ def render_library(program: Program, lanes: int) -> Source:
     steps = (*program.preparation, *program.steps)
     calls = {step.kernel: step for step in steps if isinstance(step, Call)}
     headers = ["runtime/region.h", *sorted({call.header for call in calls.values()})]
-    files = (*headers, *sorted(call.source for call in calls.values()))
     sections = [
         "\n".join(f'#include "{header}"' for header in headers),
         "\n".join(
             f"int omep_{name}(omep_runtime *, const {call.arguments_type} *);"
             for name, call in calls.items()
-            if call.source != call.header
         ),
         *(f"LOOP void {name}({PARAMETERS}) {{\n{body}\n}}" for body, name in loop_names.items()),
         prepare,
         run,
         f"EXPORT_REGION({len(kept)})\n",
     ]
-    return Source("\n\n".join(sections), frozenset(calls), files, tuple(weights.values()))
+    return Source("\n\n".join(sections), calls, tuple(weights.values()))

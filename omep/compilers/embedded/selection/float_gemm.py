@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.arithmetic import bitcast, cast
+from omep.compilers.embedded.ir.calls import Macros
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.kernels.gemm.calls import Gemm
@@ -18,13 +21,14 @@ from omep.compilers.embedded.selection.packing import (
     with_unit_stride,
 )
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 
 #: Microseconds saved on a multiply-add.
 _GAIN = 1e-6
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
 _FLOAT32 = [DType.FLOAT32]
+_C_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
 
 
 def _gain(b: Builder, step: MatMul) -> float:
@@ -39,19 +43,33 @@ def _is_worth_packing(b: Builder, step: MatMul) -> bool:
     return has_constant_matrix(b, step) and sym.highest(step.target.shape[-1]) > _FEW_COLUMNS
 
 
-def _packed(b: Builder, step: MatMul) -> None:
+def _emit(b: Builder, gemm: Gemm) -> None:
+    """An epilogue runs along a row, so on very short rows a loop of its own is faster."""
+    b.emit(replace(gemm, takes_epilogue=2 * sym.highest(gemm.n) > b.target.lanes))
+
+
+def _b_type(step: MatMul) -> Macros:
+    return (("B_TYPE", _C_TYPES[step.b.format]),)
+
+
+def _packed_gemm(b: Builder, step: MatMul, file: str, macros: Macros = ()) -> Gemm:
     matrix = shared_matrix(step)
     assert matrix is not None
     a, weights = as_rows(b, step.a, step.target), packed_panels(b, matrix)
-    b.emit(Gemm.packed("gemm/f32_gemm.c", step.target, a, weights))
+    return Gemm.packed(file, step.target, a, weights, macros)
+
+
+def _in_float64(b: Builder, step: MatMul) -> None:
+    gemm = _packed_gemm(b, step, "gemm/f64_gemm.c")
+    b.emit(replace(gemm, n=gemm.n * 2, takes_epilogue=False))
 
 
 def _unpacked(b: Builder, step: MatMul) -> None:
     right = step.b.values
     if has_constant_matrix(b, step) and (matrix := shared_matrix(step)):
         right = b.contiguous_along(matrix, 0).broadcast_to(right.shape)
-    a = as_rows(b, step.a, step.target)
-    b.emit(Gemm.unpacked("gemm/unpacked_gemm.c", step.target, a, with_unit_stride(b, right)))
+    a, right = as_rows(b, step.a, step.target), with_unit_stride(b, right)
+    _emit(b, Gemm.unpacked("gemm/unpacked_gemm.c", step.target, a, right, _b_type(step)))
 
 
 def _may_round_to_bf16(b: Builder, step: MatMul) -> bool:
@@ -68,24 +86,42 @@ def _in_bf16(b: Builder, step: MatMul) -> None:
     b.emit(Gemm.packed("gemm/bf16_gemm.c", step.target, a, weights, hands_over=True))
 
 
+BF16 = Kernel(
+    "bf16_gemm",
+    MatMul,
+    a=_FLOAT32,
+    b=_C_TYPES,
+    applies=_may_round_to_bf16,
+    emit=_in_bf16,
+    gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
+)
 ROWS = (
-    Kernel(
-        "bf16_gemm",
-        MatMul,
-        a=_FLOAT32,
-        b=_FLOAT32,
-        applies=_may_round_to_bf16,
-        emit=_in_bf16,
-        gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
-    ),
     Kernel(
         "f32_gemm",
         MatMul,
         a=_FLOAT32,
         b=_FLOAT32,
         applies=_is_worth_packing,
-        emit=_packed,
+        emit=lambda b, step: _emit(b, _packed_gemm(b, step, "gemm/f32_gemm.c")),
         gain=_gain,
     ),
-    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=_FLOAT32, emit=_unpacked, gain=_gain),
+    Kernel(
+        "half_gemm",
+        MatMul,
+        a=_FLOAT32,
+        b=HALVES,
+        applies=_is_worth_packing,
+        emit=lambda b, step: _emit(b, _packed_gemm(b, step, "gemm/half_gemm.c", _b_type(step))),
+        gain=_gain,
+    ),
+    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=_C_TYPES, emit=_unpacked, gain=_gain),
+    Kernel(
+        "f64_gemm",
+        MatMul,
+        a=[DType.FLOAT64],
+        b=[DType.FLOAT64],
+        applies=has_constant_matrix,
+        emit=_in_float64,
+        gain=_gain,
+    ),
 )

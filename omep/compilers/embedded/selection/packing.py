@@ -43,14 +43,25 @@ def with_unit_stride(b: Builder, matrices: Tensor) -> Tensor:
 
 
 def _pack(b: Builder, matrix: Tensor) -> Tensor:
-    (depth, columns), panel = matrix.shape, b.target.panel
-    packed = empty(matrix.dtype, (sym.ceildiv(columns, panel), depth, panel))
-    b.emit(Pack.of(packed, with_unit_stride(b, matrix)))
+    # A panel has the bytes of so many floats, unless its elements are widened as they are loaded.
+    (k, n), panel = matrix.shape, b.target.panel // max(matrix.dtype.bits // 32, 1)
+    packed = empty(matrix.dtype, (sym.ceildiv(n, panel), k, panel))
+    if matrix.dtype.bits == 32:
+        b.emit(Pack.of(packed, with_unit_stride(b, matrix)))
+        return packed
+    whole = sym.floordiv(n, panel)
+    if whole != 0:
+        panels = matrix.restrided((whole, k, panel), lambda old: (old[1] * panel, *old))
+        b.store(packed.sliced(0, 0, whole), panels)
+    if (rest := n - whole * panel) != 0:
+        last = b.padded(matrix.sliced(1, whole * panel, rest), [(0, 0), (0, panel - rest)])
+        place = packed.sliced(0, whole, packed.shape[0] - whole)
+        b.store(place, last.broadcast_to(place.shape))
     return packed
 
 
 def packed_panels(b: Builder, matrix: Tensor) -> Tensor:
-    """A matrix of 32-bit elements as (panels, K, the panel's width)."""
+    """A matrix as (panels, K, the panel's width), padded with zeros."""
     return b.once(_pack, matrix)
 
 

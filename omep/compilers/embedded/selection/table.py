@@ -13,13 +13,16 @@ from omep.compilers.embedded.selection import (
     integer_gemm,
     matmul_loops,
     narrow_conv,
+    nbits_gemm,
 )
 from omep.compilers.embedded.selection.kernel import Kernel
 
 KERNEL_TABLE: tuple[Kernel[Any], ...] = (
+    float_gemm.BF16,
     matmul_loops.UNROLLED,
     *float_gemm.ROWS,
     *integer_gemm.ROWS,
+    *nbits_gemm.ROWS,
     matmul_loops.REDUCTION,
     *narrow_conv.ROWS,
     *float_conv.ROWS,

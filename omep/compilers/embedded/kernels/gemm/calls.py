@@ -10,6 +10,7 @@ from omep.compilers.embedded.ir.calls import (
     Batch,
     Call,
     Epilogue,
+    Macros,
     MatrixCall,
     Out,
 )
@@ -67,14 +68,24 @@ class Gemm(MatrixCall):
     c_batch: Batch
     ldc: Size
     epilogue: Epilogue | None = None
+    takes_epilogue: bool = field(default=True, metadata=NOT_IN_C)
     #: Whether C may be left out, for an epilogue that stores another type.
     hands_over: bool = field(default=False, metadata=NOT_IN_C)
 
     @classmethod
-    def packed(cls, file: str, c: Tensor, a: Tensor, b: Tensor, hands_over: bool = False) -> Gemm:
+    def packed(
+        cls,
+        file: str,
+        c: Tensor,
+        a: Tensor,
+        b: Tensor,
+        macros: Macros = (),
+        hands_over: bool = False,
+    ) -> Gemm:
         """Of views with contiguous rows. B is of shape (panels, steps, ...)."""
         return cls(
             file=file,
+            macros=macros,
             batches=sym.product(c.shape[:-2]),
             m=c.shape[-2],
             n=c.shape[-1],
@@ -90,11 +101,11 @@ class Gemm(MatrixCall):
         )
 
     @classmethod
-    def unpacked(cls, file: str, c: Tensor, a: Tensor, b: Tensor) -> Gemm:
+    def unpacked(cls, file: str, c: Tensor, a: Tensor, b: Tensor, macros: Macros = ()) -> Gemm:
         """B is a view whose rows or columns are contiguous."""
         stride_k, stride_n = (stride * _bytes(b) for stride in _unit_strides(b))
         return replace(
-            cls.packed(file, c, a, b),
+            cls.packed(file, c, a, b, macros),
             k=a.shape[-1],
             b_batch=Batch.of(b, _bytes(b)),
             b_stride_k=stride_k,
@@ -106,7 +117,7 @@ class Gemm(MatrixCall):
         return self.file
 
     def result(self) -> Tensor | None:
-        if self.c is None or not self.c.tensor.covers_buffer:
+        if self.c is None or not (self.takes_epilogue and self.c.tensor.covers_buffer):
             return None
         return view(self.c.tensor.buffer, (self.batches * self.m, self.n))
 

@@ -3,6 +3,8 @@
 #define BLOCK_ROWS 256
 #define WIDEST_BLOCK 512
 #define UNITS_PER_THREAD 6
+/* The results of narrow tiles wait for their epilogue until there are so many. */
+#define EPILOGUE_ELEMENTS 512
 /* Below this many rows the weights' way from memory is the cost, and it is best kept short. */
 #define FEW_ROWS (4 * TILE_ROWS)
 
@@ -60,15 +62,20 @@ void omep_gemm_rows(omep_gemm_format format, omep_operands operands, const omep_
   const int64_t prefetches = max_size(operands.k * format.a_step / WORD / STEPS_PER_PREFETCH, 1);
   const int64_t tiles = ceil_div(block->rows, TILE_ROWS);
   operands.prefetch_step = min_size(ceil_div(prefetch_bytes, tiles * prefetches), 64);
-  for (int64_t row = 0, rows; row < block->rows; row += rows) {
+  /* Without C, each tile's results take the place of the last one's. */
+  const int64_t most_waiting = block->c ? EPILOGUE_ELEMENTS / block->columns : 0;
+  for (int64_t row = 0, rows, waiting = 0; row < block->rows; row += rows) {
     rows = next_tile_rows(block->rows - row);
     /* A block of A that is small beside the block of B is still in the cache. */
     operands.a_next = block->rows > BLOCK_ROWS / 2 ? rows * operands.lda : 0;
     operands.row = block->row + row;
     format.microkernel(&operands, rows, block->columns);
-    if (epilogue) {
-      omep_finish(epilogue, operands.c, operands.ldc / WORD, block->row + row, rows, block->column,
-                  block->columns);
+    if (epilogue && (waiting + rows >= most_waiting || row + rows == block->rows)) {
+      omep_finish(epilogue, operands.c - waiting * operands.ldc, operands.ldc / WORD,
+                  operands.row - waiting, waiting + rows, block->column, block->columns);
+      waiting = 0;
+    } else {
+      waiting += rows;
     }
     operands.a += rows * operands.lda;
     if (block->c) operands.c += rows * operands.ldc;

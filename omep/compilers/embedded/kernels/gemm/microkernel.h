@@ -19,6 +19,10 @@
 /* A tile makes one prefetch for this many steps. */
 #define STEPS_PER_PREFETCH (PANEL > 16 ? 1 : 2)
 
+/* The function that loads a vector of f32, f16 or bf16 as float32. */
+#define LOAD_AS_F32(type) LOAD_NAMED(type)
+#define LOAD_NAMED(type) load_##type
+
 typedef struct {
   const void *a;
   int64_t lda;

@@ -1,4 +1,4 @@
-/* Makes `microkernel`, whose step is one word of A, from the macros of tile.h. Define ADD too if
+/* Makes `microkernel`, whose step is one element of A, from the macros of tile.h. Define ADD too if
  * the sums are not floats. */
 #include "gemm/tile.h"
 
@@ -12,7 +12,7 @@
 /* `rows` and `vectors` are constants in each copy. */
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
   const int64_t prefetch_step = in->prefetch_step;
-  const float *a[TILE_ROWS];
+  const A_TYPE *a[TILE_ROWS];
   UNROLL for (int row = 0; row < rows; row++) {
     a[row] = in->a + row * in->lda;
     KEEP_IN_REGISTER(a[row]);
@@ -22,7 +22,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
     const B_TYPE *b = in->b + panel * in->b_panel;
     const void *prefetch = in->prefetch + panel * in->prefetch_panel;
     /* Each of the first panels fetches one of the next rows of A. */
-    const float *next_a = in->a + in->a_next + min_size(panel, rows - 1) * in->lda;
+    const A_TYPE *next_a = in->a + in->a_next + min_size(panel, rows - 1) * in->lda;
     KEEP_IN_REGISTER(next_a);
     tile_sums sums;
     UNROLL for (int row = 0; row < rows; row++) {
@@ -71,12 +71,12 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
 /* One row is bound by memory, which delivers most to several streams at once. */
 static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t columns) {
   const int64_t steps = in->k, b_panel = in->b_panel;
-  const float *a = in->a;
+  const A_TYPE *a = in->a;
   ROLLED for (int64_t column = 0; column < columns; column += STREAMS * PANEL) {
     vf32 sums[STREAMS * TILE_VECTORS] = {0};
     const void *b = in->b + column / PANEL * b_panel;
     ROLLED for (int64_t k = 0; k < steps; k++, b += PANEL * sizeof(B_TYPE)) {
-      const vf32 scale = a[k];
+      const vf32 scale = SPLAT_A(a[k]);
       UNROLL for (int i = 0; i < STREAMS * TILE_VECTORS; i++) {
         const B_TYPE *from = b + i / TILE_VECTORS * b_panel;
         sums[i] = MULTIPLY_ADD(sums[i], scale, LOAD_B(from + i % TILE_VECTORS * LANES, LANES));

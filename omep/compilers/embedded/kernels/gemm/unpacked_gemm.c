@@ -1,8 +1,11 @@
-/* GEMMs whose B arrives at run time, so that packing it has to pay for itself. */
+/* GEMMs whose B arrives at run time, so that packing it has to pay for itself. It is a template,
+ * built with B_TYPE defined as f32, f16 or bf16. */
 #include "gemm/f32_gemm.h"
 #include "gemm/pack.h"
 #include "misc/transpose.h"
 
+#define LOAD_B LOAD_AS_F32(B_TYPE)
+#define B_SIZE ((int64_t)sizeof(B_TYPE))
 /* What a task may put on its stack. */
 #define STACK_FLOATS (32 * 1024)
 #define STACK_DEPTH 256
@@ -12,6 +15,7 @@
 #define SWAPPED_COLUMNS (TILE_ROWS * LANES >= 96 ? 64 : 48)
 #define FEW_ROWS 4
 #define DOTS_AT_ONCE 4
+#define DOTS_PREFETCH 512
 #define STREAMED_ROWS 8
 
 /* Has the first few tiles fetch the next block of a row-major B, one cache line of each row for
@@ -20,10 +24,30 @@ static void aim_prefetch(omep_operands *operands, const omep_gemm_args *g, const
                          int64_t number) {
   const int64_t line = number / STEPS_PER_PREFETCH * LINE_FLOATS;
   const int64_t row = number % STEPS_PER_PREFETCH * (operands->k / STEPS_PER_PREFETCH);
-  const bool fetches = g->b_stride_n == WORD && line < PANEL;
-  operands->prefetch = fetches ? next + row * g->b_stride_k + line * WORD : operands->b;
+  const bool fetches = g->b_stride_n == B_SIZE && line < PANEL;
+  operands->prefetch = fetches ? next + row * g->b_stride_k + line * B_SIZE : operands->b;
   operands->prefetch_step = fetches ? g->b_stride_k : 0;
-  operands->prefetch_panel = fetches ? PANEL * WORD : 0;
+  operands->prefetch_panel = fetches ? PANEL * B_SIZE : 0;
+}
+
+/* Makes a dense matrix of float32 from rows that are `stride` bytes apart. */
+static void widen(float *to, const void *from, int64_t stride, int64_t rows, int64_t columns) {
+  for (; rows > 0; rows--, from += stride, to += columns) {
+    FOR_VECTORS(i, 0, columns, { store_f32(to + i, n, LOAD_B((const B_TYPE *)from + i, n)); })
+  }
+}
+
+INLINE void pack_block(float *to, const omep_gemm_args *g, const void *b, int64_t steps,
+                       int64_t columns) {
+  if (B_SIZE == WORD) return omep_pack_block(to, b, g->b_stride_k / WORD, g->b_stride_n / WORD, steps, columns);
+  float wide[STACK_DEPTH * PANEL] ALIGNED;
+  for (int64_t left = 0; left < columns; left += PANEL) {
+    const int64_t width = min_size(PANEL, columns - left);
+    const bool has_rows = g->b_stride_n == B_SIZE;
+    if (has_rows) widen(wide, b + left * B_SIZE, g->b_stride_k, steps, width);
+    else widen(wide, b + left * g->b_stride_n, g->b_stride_n, width, steps);
+    omep_pack_block(to + left * steps, wide, has_rows ? width : 1, has_rows ? 1 : steps, steps, width);
+  }
 }
 
 /* Packs each block of B just before it is used. */
@@ -36,7 +60,7 @@ static void multiply_packing(const void *context, int64_t unit) {
   do {
     const int64_t steps = min_size(plan->block_k, g->k - k);
     const void *b = block.b + k * g->b_stride_k;
-    omep_pack_block(packed, b, g->b_stride_k / WORD, g->b_stride_n / WORD, steps, block.columns);
+    pack_block(packed, g, b, steps, block.columns);
     omep_operands operands = {
         .a = block.a + k * WORD, .lda = g->lda,
         .b = packed, .b_panel = steps * PANEL * WORD,
@@ -75,15 +99,19 @@ static void multiply_swapped(const void *context, int64_t unit) {
   const omep_gemm_block turned = {
       .rows = block.columns, .columns = round_up(g->m, LANES), .c = transposed};
   /* Each panel of each pass fetches its share of the next unit's part of B. */
-  const int64_t bytes = block.columns * g->k * WORD;
+  const int64_t bytes = block.columns * g->k * B_SIZE;
   const int64_t share = ceil_div(bytes, ceil_div(g->k, plan->block_k) * panels);
   const void *prefetch = block.b + block.columns * g->b_stride_n;
   for (int64_t k = 0; k < g->k; k += plan->block_k, prefetch += panels * share) {
+    const int64_t steps = min_size(plan->block_k, g->k - k);
+    float wide[B_SIZE == WORD ? 1 : STACK_FLOATS] ALIGNED;
+    if (B_SIZE != WORD) widen(wide, block.b + k * B_SIZE, g->b_stride_n, block.columns, steps);
     const omep_operands operands = {
-        .a = block.b + k * WORD, .lda = g->b_stride_n,
+        .a = B_SIZE == WORD ? block.b + k * WORD : wide,
+        .lda = B_SIZE == WORD ? g->b_stride_n : steps * WORD,
         .b = plan->packed_a + k * PANEL * WORD, .b_panel = g->k * PANEL * WORD,
         .c = transposed, .ldc = width * WORD,
-        .k = min_size(plan->block_k, g->k - k), .accumulate = k > 0,
+        .k = steps, .accumulate = k > 0,
         .prefetch = prefetch, .prefetch_panel = share,
     };
     omep_gemm_rows(WORD_FORMAT(omep_f32_microkernel), operands, &turned, share, 0);
@@ -92,52 +120,62 @@ static void multiply_swapped(const void *context, int64_t unit) {
   finish_block(g, &block);
 }
 
-/* Dot products of one vector with `count` others, which are `step` apart. */
-static void dots(float *to, int64_t to_step, const float *one, const float *others, int64_t step,
-                 int64_t count, int64_t depth) {
-  const float *other[DOTS_AT_ONCE];
-  vf32 sums[DOTS_AT_ONCE] = {0};
-  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) other[i] = others + min_size(i, count - 1) * step;
-  FOR_VECTORS(k, 0, depth, {
-    const vf32 shared = load_f32(one + k, n);
+/* Dot products of one vector with others, of which one side is from B. The others lie in streams,
+ * which memory delivers faster than one: this call takes the first of each, and of streams past
+ * `count` none. `stride` and `to_stride` are the bytes from one stream to the next. */
+INLINE void dots(void *to, int64_t to_stride, const void *one, const void *others, int64_t stride,
+                 int64_t count, int64_t length, bool others_are_b) {
+  const void *other[DOTS_AT_ONCE];
+  vf32 sums[DOTS_AT_ONCE][2] = {0};
+  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) other[i] = others + min_size(i, count - 1) * stride;
+#define ADD_PRODUCTS(way, k, n)                                                                   \
+  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {                                                 \
+    const float *a = others_are_b ? one : other[i];                                               \
+    const B_TYPE *b = others_are_b ? other[i] : one;                                              \
+    sums[i][way] += load_f32(a + (k), n) * LOAD_B(b + (k), n);                                    \
+  }
+  int64_t k = 0;
+  ROLLED for (; k + 2 * LANES <= length; k += 2 * LANES) {
     UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
-      /* Rows are too short for the hardware to get ahead of. */
-      __builtin_prefetch(other[i] + DOTS_AT_ONCE * step + k, 0, 2);
-      sums[i] += shared * load_f32(other[i] + k, n);
+      __builtin_prefetch(other[i] + k * (others_are_b ? B_SIZE : WORD) + DOTS_PREFETCH);
     }
-  })
+    ADD_PRODUCTS(0, k, LANES)
+    ADD_PRODUCTS(1, k + LANES, LANES)
+  }
+  FOR_VECTORS(rest, k, length, {ADD_PRODUCTS(0, rest, n)})
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
-    if (i < count) to[i * to_step] = ACROSS_LANES(add_f32, sums[i])[0];
+    if (i < count) *(float *)(to + i * to_stride) = ACROSS_LANES(add_f32, sums[i][0] + sums[i][1])[0];
   }
 }
 
-/* Both sides run along the depth, and one of them is very narrow. */
+/* Both sides run along K, and one of them is very narrow. */
 static void multiply_by_dots(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
   const bool is_wide = block.columns >= block.rows;
-  const int64_t many = is_wide ? block.columns : block.rows;
-  for (int64_t first = 0; first < many; first += DOTS_AT_ONCE) {
+  const int64_t many = is_wide ? block.columns : block.rows, apart = ceil_div(many, DOTS_AT_ONCE);
+  for (int64_t first = 0; first < apart; first++) {
+    const int64_t count = first + (DOTS_AT_ONCE - 1) * apart < many ? DOTS_AT_ONCE : ceil_div(many - first, apart);
     for (int64_t i = 0; i < (is_wide ? block.rows : block.columns); i++) {
       const int64_t row = is_wide ? i : first, column = is_wide ? first : i;
-      const float *a = block.a + row * g->lda, *b = block.b + column * g->b_stride_n;
-      float *c = block.c + row * g->ldc + column * WORD;
-      if (is_wide) dots(c, 1, a, b, g->b_stride_n / WORD, many - first, g->k);
-      else dots(c, g->ldc / WORD, b, a, g->lda / WORD, many - first, g->k);
+      const void *a = block.a + row * g->lda, *b = block.b + column * g->b_stride_n;
+      void *c = block.c + row * g->ldc + column * WORD;
+      if (is_wide) dots(c, apart * WORD, a, b, apart * g->b_stride_n, count, g->k, true);
+      else dots(c, apart * g->ldc, b, a, apart * g->lda, count, g->k, false);
     }
   }
   finish_block(g, &block);
 }
 
 /* Adds `count` rows of B, each scaled by an element of A, to a row of C. */
-INLINE void add_rows(float *c, const float *a, int64_t a_step, const float *b, int64_t b_row,
+INLINE void add_rows(float *c, const float *a, int64_t a_step, const B_TYPE *b, int64_t b_row,
                      int count, int64_t columns) {
   vf32 scales[STREAMED_ROWS];
   UNROLL for (int k = 0; k < count; k++) scales[k] = a[k * a_step];
   FOR_VECTORS(i, 0, columns, {
     vf32 sum = load_f32(c + i, n);
-    UNROLL for (int k = 0; k < count; k++) sum += scales[k] * load_f32(b + k * b_row + i, n);
+    UNROLL for (int k = 0; k < count; k++) sum += scales[k] * LOAD_B(b + k * b_row + i, n);
     store_f32(c + i, n, sum);
   })
 }
@@ -156,8 +194,9 @@ static void multiply_in_place(const void *context, int64_t unit) {
   for (int64_t k = 0; k < g->k; k = k + 1 == apart ? apart * STREAMED_ROWS : k + 1) {
     for (int64_t row = 0; row < block.rows; row++) {
       float *c = block.c + row * g->ldc;
-      const float *a = block.a + row * g->lda + k * WORD, *b = block.b + k * g->b_stride_k;
-      if (k < apart) add_rows(c, a, apart, b, apart * g->b_stride_k / WORD, STREAMED_ROWS, block.columns);
+      const float *a = block.a + row * g->lda + k * WORD;
+      const B_TYPE *b = block.b + k * g->b_stride_k;
+      if (k < apart) add_rows(c, a, apart, b, apart * g->b_stride_k / B_SIZE, STREAMED_ROWS, block.columns);
       else add_rows(c, a, 0, b, 0, 1, block.columns);
     }
   }
@@ -169,7 +208,8 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
   float *packed = omep_scratch(rt, sizeof(float), 2, (int64_t[]){width, g->k});
   if (!packed) return OMEP_NO_MEMORY;
   omep_pack(rt, &(omep_pack_args){packed, g->a, 1, g->lda / WORD, g->k, g->m});
-  const int64_t most = min_size(GEMM_BLOCK_DEPTH, GEMM_BLOCK_BYTES / WORD / width);
+  int64_t most = min_size(GEMM_BLOCK_DEPTH, GEMM_BLOCK_BYTES / WORD / width);
+  if (B_SIZE != WORD) most = min_size(most, STACK_FLOATS / SWAPPED_COLUMNS);
   const omep_gemm_plan plan = {
       g, .block_rows = g->m, SWAPPED_COLUMNS, even_part(g->k, most, 16), .packed_a = packed};
   omep_gemm_in_blocks(rt, plan, SWAPPED_COLUMNS, multiply_swapped);
@@ -177,15 +217,15 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
   return OMEP_OK;
 }
 
-int omep_unpacked_gemm(omep_runtime *rt, const omep_gemm_args *g) {
+int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
   if (g->batches == 0 || g->m == 0 || g->n == 0) return OMEP_OK;
-  ASSERT(g->c && (g->b_stride_k == WORD || g->b_stride_n == WORD));
-  const bool is_transposed = g->b_stride_k == WORD && g->k > 0;
+  ASSERT(g->c && (g->b_stride_k == B_SIZE || g->b_stride_n == B_SIZE));
+  const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 0;
   if (is_transposed && min_size(g->m, g->n) <= FEW_ROWS) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 256, 256}, LANES, multiply_by_dots);
   } else if (is_transposed && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP && g->m < g->n) {
     return run_swapped(rt, g);
-  } else if (g->b_stride_n == WORD && g->m <= FEW_ROWS) {
+  } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS) {
     /* Short pieces of rows come slowly from memory, so a thread gets one piece. */
     const int64_t piece = min_size(round_up(ceil_div(g->n, rt->threads), 2 * PANEL), 4096);
     const omep_gemm_plan plan = {g, .block_rows = FEW_ROWS, 4096};

@@ -14,7 +14,7 @@ from omep.compilers.embedded.ops.quantization.quantized import Quantized, quanti
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.packing import with_unit_stride
 from omep.compilers.embedded.selection.table import emit_for_kernel
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 
 
 def _without_factor(x: Tensor) -> tuple[Tensor, float]:
@@ -26,10 +26,22 @@ def _without_factor(x: Tensor) -> tuple[Tensor, float]:
     return x, 1.0
 
 
+def _before_widening(x: Tensor) -> Tensor:
+    """A matrix of half floats can be read as it is stored, which is half the traffic."""
+    match x.expr:
+        case Compute(op="cast", dtype=DType.FLOAT32, children=(stored,)):
+            if x.rank == 2 and stored.dtype in HALVES:
+                return Tensor(x.shape, stored)
+    return x
+
+
 def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     """Of two stacks of matrices, whose batch axes broadcast."""
     b.require_equal(left.shape[-1], right.shape[-2], "the inner sizes")
     batch = b.broadcast_shape(left.shape[:-2], right.shape[:-2])
+    if (blocks := b.dequantized.get(right)) and 0 not in right.shape:
+        left = left.restrided((*left.shape[:-1], right.shape[0]), lambda strides: strides)
+        return matmul_with_matrix(b, left, blocks, right.shape[1])
     is_weights = right.rank == 2 and all(x.buffer.weight is not None for x in loads(right.expr))
     if is_weights and (inputs := Quantized.behind(left)):
         weights = Quantized.behind(right)
@@ -37,7 +49,7 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
             return quantized_matmul(b, inputs, weights)
 
     (left, left_factor), (right, right_factor) = _without_factor(left), _without_factor(right)
-    right = with_unit_stride(b, right)
+    right = with_unit_stride(b, _before_widening(right))
     if not is_weights:
         # Attention is recognised by its views. With weights, the kernel picks the form of A.
         left = b.contiguous_along(left, -1)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus
 from omep.compilers.embedded.ir.expr import Compute, Expr, loads
+from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
 from omep.compilers.embedded.ops.quantization.quantized import BYTES, Quantized, integer_matmul
+from omep.compilers.embedded.ops.quantization.unpacking import FOUR_BITS, integers_of
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
+from omep.compilers.embedded.selection.nbits_gemm import BLOCK_SIZES
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -93,14 +98,40 @@ def lower_quantize(b: Builder, op: Operation) -> Tensor:
     return rounded(_in_steps(b, op[0], into.scale), into.zero, DType(dtype))
 
 
-@operator("DequantizeLinear")
+def _as_weights(b: Builder, op: Operation, real: Tensor, zero: Tensor | None) -> Tensor:
+    """A matrix in blocks, which a matmul along its blocked axis can then read narrow."""
+    stored = op.packed.get(0)
+    values, dtype = (stored.data, stored.dtype) if stored else (b.dense(op[0]), op[0].dtype)
+    scale, real = op[1], b.dense(real)
+    if zero is None and dtype in (DType.UINT4, DType.UINT8):
+        zero = Tensor(scale.shape, constant(DType.UINT8, 0))
+    zero = zero and Tensor(scale.shape, cast(zero.expr, DType.FLOAT32))
+    order = [0, 1] if op.axis(2, 1) == 0 else [1, 0]
+    first, second = (real.strides[axis] for axis in order)
+    b.dequantized[real.arranged(order)] = Weights(
+        values,
+        dtype,
+        scale.arranged(order),
+        zero and zero.arranged(order),
+        op.attribute("block_size"),
+        (first, second),
+    )
+    return real
+
+
+@operator("DequantizeLinear", accepts=FOUR_BITS)
 def lower_dequantize(b: Builder, op: Operation) -> Tensor:
-    op.require_types(*_INTEGERS, DType.INT32)
     if op.attribute("output_dtype", 0) not in (0, DType.FLOAT32):
         raise UnsupportedError("the result is not float32")
-    real = _as_declared(b, op).real
+    x, zero = integers_of(b, op, 0), integers_of(b, op, 2)
+    widened = replace(op, inputs=(x, op[1], zero), packed={})
+    widened.require_types(*_INTEGERS, DType.INT32)
+    real = _as_declared(b, widened).real
     # Fusing it saves nothing: ORT never stores it either.
     b.gain -= storing_cost(real)
+    is_narrow_matrix = real.rank == 2 and widened[0].dtype in BYTES and b.is_constant(real)
+    if is_narrow_matrix and op.attribute("block_size", 0) in BLOCK_SIZES:
+        return _as_weights(b, op, real, zero)
     return real
 
 

@@ -1,0 +1,42 @@
+/* Block-quantized weights as the microkernels read them. A step is one block along K.
+ *
+ * For each panel and block there are rows of PANEL words: first the values, which are unsigned and
+ * fill each word from its lowest bits up, then a row of float scales, and then a row of float zero
+ * points. Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
+ *
+ * This folder's files are templates, built with BITS, BLOCK and HAS_ZERO defined. */
+#ifndef OMEP_NBITS_LAYOUT_H
+#define OMEP_NBITS_LAYOUT_H
+
+#include "gemm/gemm.h"
+
+#define VALUES_PER_WORD (32 / BITS)
+#define VALUE_WORDS (BLOCK / VALUES_PER_WORD)
+#define MIDDLE (1 << (BITS - 1))
+
+typedef struct {
+  int32_t values[VALUE_WORDS][PANEL];
+  float scales[PANEL];
+  float zeros[HAS_ZERO][PANEL];
+} weight_block;
+
+#define B_STEP ((int64_t)sizeof(weight_block) / PANEL)
+
+/* A block of a row of A, in 8 bits. */
+typedef struct {
+  /* In the order in which the weights come out of their words: for 4 bits, of each eight the even
+   * ones and then the odd ones. */
+  int8_t values[BLOCK];
+  float scale;
+  /* Of the values; without HAS_ZERO, already times the zero point. */
+  float sum;
+} activation_block;
+
+/* For a row of A that reads each weight once, straight from memory: fetches two blocks on. */
+INLINE void prefetch_stream(const weight_block *block) {
+  UNROLL for (unsigned line = 0; line < sizeof *block; line += 64) {
+    __builtin_prefetch((const void *)(block + 2) + line);
+  }
+}
+
+#endif

@@ -1,0 +1,105 @@
+/* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. A few rows
+ * dequantize the weights in registers, and more rows share a dequantized copy of each block of B. */
+#include "gemm/f32_gemm.h"
+#include "nbits/layout.h"
+
+#define ADD(a, b) ((a) + (b))
+/* From this many rows on, the copy pays. */
+#define MANY_ROWS (2 * TILE_ROWS + 1)
+#define COPY_DEPTH 256
+#define COPY_FLOATS (32 * 1024)
+
+/* The value at a constant place in each word, dequantized. */
+INLINE vf32 weight_at(const weight_block *b, int word, int place, int v) {
+  const vu32 bits = (vu32)load_i32(b->values[word] + v * LANES, LANES) >> place * BITS;
+  const vf32 value = CONVERT((vi32)(bits & (2 * MIDDLE - 1)), vf32);
+  const vf32 zero = HAS_ZERO ? load_f32(b->zeros[0] + v * LANES, LANES) : MIDDLE;
+  return (value - zero) * load_f32(b->scales + v * LANES, LANES);
+}
+
+/* `rows` and `vectors` are constants in each copy. */
+INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
+  /* One row alone has too few sums to hide the latency of their additions. */
+  const int ways = rows == 1 ? 4 : rows == 2 ? 2 : 1;
+  ROLLED for (int64_t panel = 0; panel < panels; panel++) {
+    const weight_block *b = in->b + panel * in->b_panel;
+    const void *a = in->a;
+    vf32 sums[TILE_ROWS][TILE_VECTORS] = {0};
+    ROLLED for (int64_t block = 0; block < in->k; block++, b++) {
+      prefetch_stream(b);
+      ROLLED for (int word = 0; word < VALUE_WORDS; word++, a += VALUES_PER_WORD * WORD) {
+        UNROLL for (int place = 0; place < VALUES_PER_WORD; place++) {
+          UNROLL for (int v = 0; v < vectors; v++) {
+            const vf32 weight = weight_at(b, word, place, v);
+            UNROLL for (int row = 0; row < rows; row++) {
+              sums[row * ways + place % ways][v] += ((const float *)(a + row * in->lda))[place] * weight;
+            }
+          }
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) {
+        float *c = in->c + row * in->ldc + (panel * PANEL + v * LANES) * WORD;
+        vf32 sum = in->accumulate ? load_f32(c, LANES) : 0.f;
+        UNROLL for (int way = 0; way < ways; way++) sum += sums[row * ways + way][v];
+        store_f32(c, LANES, sum);
+      }
+    }
+  }
+}
+
+#include "gemm/tile_cases.h"
+
+static void dequantize_panel(float *to, const weight_block *b, int64_t blocks) {
+  ROLLED for (; blocks > 0; blocks--, b++) {
+    ROLLED for (int word = 0; word < VALUE_WORDS; word++) {
+      UNROLL for (int place = 0; place < VALUES_PER_WORD; place++) {
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++, to += LANES) {
+          store_f32(to, LANES, weight_at(b, word, place, v));
+        }
+      }
+    }
+  }
+}
+
+static void multiply_by_copy(const void *context, int64_t unit) {
+  const omep_gemm_plan *plan = context;
+  const omep_gemm_args *g = plan->gemm;
+  const omep_gemm_block block = omep_gemm_block_at(plan, unit);
+  const weight_block *b = block.b;
+  const int64_t panels = ceil_div(block.columns, PANEL);
+  float copy[COPY_FLOATS] ALIGNED;
+  ASSERT(panels * PANEL * plan->block_k * BLOCK <= COPY_FLOATS);
+  for (int64_t k = 0, blocks; k < g->k; k += blocks) {
+    blocks = min_size(plan->block_k, g->k - k);
+    const bool is_last = k + blocks == g->k;
+    for (int64_t panel = 0; panel < panels; panel++) {
+      dequantize_panel(copy + panel * blocks * BLOCK * PANEL, b + panel * g->k + k, blocks);
+    }
+    const omep_operands operands = {
+        .a = block.a + k * BLOCK * WORD,
+        .lda = g->lda,
+        .b = copy,
+        .b_panel = blocks * BLOCK * PANEL * WORD,
+        .c = block.c,
+        .ldc = g->ldc,
+        .k = blocks * BLOCK,
+        .accumulate = k > 0,
+        .prefetch = is_last ? b + panels * g->k : b + k + blocks,
+        .prefetch_panel = g->k * sizeof *b,
+    };
+    omep_gemm_rows(WORD_FORMAT(omep_f32_microkernel), operands, &block, blocks * sizeof *b,
+                   is_last ? &g->epilogue : 0);
+  }
+}
+
+int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
+  _Static_assert(BLOCK <= COPY_DEPTH, "a copy holds whole blocks");
+  const omep_gemm_format format = {multiply_rows, BLOCK * WORD, B_STEP};
+  if (g->m < MANY_ROWS) return omep_gemm_packed(rt, g, format);
+  const int64_t blocks = even_part(g->k, COPY_DEPTH / BLOCK, 1);
+  const int64_t columns = COPY_FLOATS / (blocks * BLOCK) / PANEL * PANEL;
+  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, format, 1024, columns, blocks}, PANEL, multiply_by_copy);
+  return OMEP_OK;
+}

@@ -1,0 +1,16 @@
+/* Quantizes the rows of A to 8 bits as ORT does for MatMulNBits: each block by its own largest
+ * magnitude. nbits/layout.h describes the result. */
+#ifndef OMEP_NBITS_QUANTIZE_H
+#define OMEP_NBITS_QUANTIZE_H
+
+#include "runtime/common.h"
+
+typedef struct {
+  void *to;
+  int64_t m, k;
+  /* Its rows are contiguous, and `lda` floats apart. */
+  const float *a;
+  int64_t lda;
+} omep_nbits_quantize_args;
+
+#endif

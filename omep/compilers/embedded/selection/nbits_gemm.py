@@ -1,0 +1,91 @@
+"""The kernels for matmuls of float32 with block-quantized weights, which stay narrow in memory."""
+
+from __future__ import annotations
+
+from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.calls import Macros, Out
+from omep.compilers.embedded.ir.steps import MatMul, Weights
+from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.kernels.gemm.calls import Gemm
+from omep.compilers.embedded.kernels.nbits.calls import PackBlocks, QuantizeRows
+from omep.compilers.embedded.selection.kernel import Kernel
+from omep.compilers.embedded.selection.packing import as_rows
+from omep.graph import symbolic as sym
+from omep.graph.model import DType
+from omep.graph.symbolic import Size
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+_FORMATS = (DType.UINT4, DType.INT4, DType.UINT8, DType.INT8)
+#: Microseconds for a multiply-add: saved, or lost where no instruction multiplies bytes.
+_GAIN, _LOSS = 2e-6, 3e-5
+
+
+def _macros(weights: Weights) -> Macros:
+    has_zero = int(weights.zero is not None)
+    return ("BITS", weights.format.bits), ("BLOCK", weights.block), ("HAS_ZERO", has_zero)
+
+
+def _packed(b: Builder, weights: Weights, k: Size) -> Tensor:
+    """As ``kernels/nbits/layout.h`` describes."""
+    assert weights.scale is not None
+    (blocks, n), panel = weights.scale.shape, b.target.panel
+    words = weights.block * weights.format.bits // 32 + 1 + (weights.zero is not None)
+    packed = empty(DType.INT32, (sym.ceildiv(n, panel), blocks, words, panel))
+    call = PackBlocks(
+        Out(packed),
+        k,
+        n,
+        weights.values,
+        *weights.strides,
+        is_signed=weights.format in (DType.INT4, DType.INT8),
+        scales=b.dense(weights.scale.swapped(0, 1)),
+        zeros=weights.zero and b.dense(weights.zero.swapped(0, 1)),
+        macros=_macros(weights),
+    )
+    b.emit(call)
+    return packed
+
+
+def _quantized_rows(b: Builder, a: Tensor, macros: Macros) -> Tensor:
+    (m, k), block = a.shape, dict(macros)["BLOCK"]
+    assert isinstance(block, int)
+    # A block is its bytes, its scale and its sum.
+    rows = empty(DType.INT32, (m, sym.ceildiv(k, block) * (block // 4 + 2)))
+    b.emit(QuantizeRows(Out(rows), m, k, a, a.strides[0], macros=macros))
+    return rows
+
+
+def _in_int8(b: Builder, step: MatMul) -> None:
+    macros, packed = _macros(step.b), b.once(_packed, step.b, step.a.shape[-1])
+    a = b.once(_quantized_rows, as_rows(b, step.a, step.target), macros)
+    b.emit(Gemm.packed("nbits/nbits_int8_gemm.c", step.target, a, packed, macros))
+
+
+def _in_float32(b: Builder, step: MatMul) -> None:
+    a, packed = as_rows(b, step.a, step.target), b.once(_packed, step.b, step.a.shape[-1])
+    if (spare := packed.shape[1] * step.b.block - a.shape[1]) != 0:
+        a = b.padded(a, [(0, 0), (0, spare)])
+    b.emit(Gemm.packed("nbits/nbits_f32_gemm.c", step.target, a, packed, _macros(step.b)))
+
+
+ROWS = (
+    Kernel(
+        "nbits_int8_gemm",
+        MatMul,
+        a=[DType.FLOAT32],
+        b=_FORMATS,
+        applies=lambda b, step: step.may_quantize,
+        emit=_in_int8,
+        gain=lambda b, step: (
+            sym.hint(step.multiplications) * (_GAIN if b.target.has_avx2 else -_LOSS)
+        ),
+    ),
+    Kernel(
+        "nbits_f32_gemm",
+        MatMul,
+        a=[DType.FLOAT32],
+        b=_FORMATS,
+        emit=_in_float32,
+        gain=lambda b, step: sym.hint(step.multiplications) * _GAIN / 2,
+    ),
+)
