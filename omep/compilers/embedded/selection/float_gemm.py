@@ -23,10 +23,11 @@ from omep.compilers.embedded.selection.packing import (
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 
-#: Microseconds saved on a multiply-add.
-_GAIN = 1e-6
+#: Microseconds saved on a multiply-add, and on a row of a narrow matmul.
+_GAIN, _ROW_GAIN = 1e-6, 2e-3
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
+_NARROW_VECTORS = 3
 _FLOAT32 = [DType.FLOAT32]
 _C_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
 
@@ -37,6 +38,11 @@ def _gain(b: Builder, step: MatMul) -> float:
     is_narrow = _FEW_COLUMNS < sym.highest(columns) < 2 * b.target.panel
     wins = not is_narrow and (sym.product(rows) != 1 or b.is_constant(step.b.values))
     return sym.hint(step.multiplications) * (_GAIN if wins else -_GAIN)
+
+
+def _narrow_gain(b: Builder, step: MatMul) -> float:
+    """It saves on each row, and with a long K only ties."""
+    return sym.hint(sym.product(step.target.shape[:-1])) * _ROW_GAIN
 
 
 def _is_worth_packing(b: Builder, step: MatMul) -> bool:
@@ -52,15 +58,34 @@ def _b_type(step: MatMul) -> Macros:
     return (("B_TYPE", _C_TYPES[step.b.format]),)
 
 
-def _packed_gemm(b: Builder, step: MatMul, file: str, macros: Macros = ()) -> Gemm:
+def _packed_gemm(
+    b: Builder, step: MatMul, file: str, macros: Macros = (), panel: int | None = None
+) -> Gemm:
     matrix = shared_matrix(step)
     assert matrix is not None
-    a, weights = as_rows(b, step.a, step.target), packed_panels(b, matrix)
+    a, weights = as_rows(b, step.a, step.target), packed_panels(b, matrix, panel)
     return Gemm.packed(file, step.target, a, weights, macros)
 
 
+def _is_narrow(b: Builder, step: MatMul) -> bool:
+    """With a short K even a few columns are faster in a tile than as dot products."""
+    k, n = step.b.values.shape[-2:]
+    return (
+        has_constant_matrix(b, step)
+        and 0 < sym.hint(n) <= _NARROW_VECTORS * b.target.lanes
+        and (sym.hint(n) > _FEW_COLUMNS or sym.hint(k) <= 8 * sym.hint(n))
+        and sym.highest(step.target.shape[-2]) >= b.target.tile_rows
+    )
+
+
+def _narrow(b: Builder, step: MatMul) -> None:
+    vectors = -(-sym.hint(step.target.shape[-1]) // b.target.lanes)
+    macros = (("VECTORS", vectors),)
+    _emit(b, _packed_gemm(b, step, "gemm/narrow_gemm.c", macros, vectors * b.target.lanes))
+
+
 def _in_float64(b: Builder, step: MatMul) -> None:
-    gemm = _packed_gemm(b, step, "gemm/f64_gemm.c")
+    gemm = _packed_gemm(b, step, "gemm/f64_gemm.c", panel=b.target.panel // 2)
     b.emit(replace(gemm, n=gemm.n * 2, takes_epilogue=False))
 
 
@@ -96,6 +121,15 @@ BF16 = Kernel(
     gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
 )
 ROWS = (
+    Kernel(
+        "narrow_gemm",
+        MatMul,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        applies=_is_narrow,
+        emit=_narrow,
+        gain=_narrow_gain,
+    ),
     Kernel(
         "f32_gemm",
         MatMul,

@@ -42,11 +42,10 @@ def with_unit_stride(b: Builder, matrices: Tensor) -> Tensor:
     return matrices if matrices.has_unit_stride(-2) else b.contiguous_along(matrices, -1)
 
 
-def _pack(b: Builder, matrix: Tensor) -> Tensor:
-    # A panel has the bytes of so many floats, unless its elements are widened as they are loaded.
-    (k, n), panel = matrix.shape, b.target.panel // max(matrix.dtype.bits // 32, 1)
+def _pack(b: Builder, matrix: Tensor, panel: int) -> Tensor:
+    k, n = matrix.shape
     packed = empty(matrix.dtype, (sym.ceildiv(n, panel), k, panel))
-    if matrix.dtype.bits == 32:
+    if matrix.dtype.bits == 32 and panel == b.target.panel:
         b.emit(Pack.of(packed, with_unit_stride(b, matrix)))
         return packed
     whole = sym.floordiv(n, panel)
@@ -60,9 +59,9 @@ def _pack(b: Builder, matrix: Tensor) -> Tensor:
     return packed
 
 
-def packed_panels(b: Builder, matrix: Tensor) -> Tensor:
+def packed_panels(b: Builder, matrix: Tensor, panel: int | None = None) -> Tensor:
     """A matrix as (panels, K, the panel's width), padded with zeros."""
-    return b.once(_pack, matrix)
+    return b.once(_pack, matrix, panel or b.target.panel)
 
 
 def _spare(depth: Size, bits: int) -> Size:

@@ -139,6 +139,8 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
 def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     x = b.in_memory(op[0])
     rows = x.arranged([*x.memory_order(), None]) if x.rank else x.arranged([None, None])
+    # As in ORT, a NaN has no say in the range, which the whole batch shares.
+    rows = rows.map("equal", rows.expr).map("where", rows.expr, 0)
     # One loop finds both ends of a row while it is in the cache: the highest, and minus the lowest.
     highest, lowest = (b.reduce(end, rows, [rows.rank - 2]).expr for end in ("max", "min"))
     pairs = (*rows.shape[:-2], 1, 2)

@@ -60,7 +60,12 @@ class Blocks:
         zeros = None if self.zeros is None else packed(self.zeros, bits)
         operands = packed(self.values, bits), self.scales, zeros, None, bias
         return op(
-            "MatMulNBits", a, *operands, accuracy_level=level, domain="com.microsoft", **self.attributes
+            "MatMulNBits",
+            a,
+            *operands,
+            accuracy_level=level,
+            domain="com.microsoft",
+            **self.attributes,
         )
 
 
@@ -83,7 +88,9 @@ def test_every_format_at_every_tile_edge(machine, level):
     whole = Model(w.times(a, level, c) for w, a, c in zip(weights, inputs, biases, strict=True))
     session = machine(whole.proto)
     for feed in whole.feeds():
-        for got, a, w, c in zip(session.run(None, feed), feed.values(), weights, biases, strict=True):
+        for got, a, w, c in zip(
+            session.run(None, feed), feed.values(), weights, biases, strict=True
+        ):
             assert_close(got, a @ w.real + c)
 
 
@@ -117,7 +124,9 @@ def test_float16_scales_and_zero_points_that_are_floats():
     floats = Blocks(4, 32, True, 96, 40)
     floats.zeros = floats.zeros.astype(np.float32) + 0.25
     operands = packed(floats.values, 4), floats.scales.ravel(), floats.zeros.ravel()
-    other = op("MatMulNBits", fed(a.astype("f4")), *operands, domain="com.microsoft", **floats.attributes)
+    other = op(
+        "MatMulNBits", fed(a.astype("f4")), *operands, domain="com.microsoft", **floats.attributes
+    )
     whole = Model([halves.times(fed(a), 0), other])
     got = on_this_cpu(whole.proto).run(None, *whole.feeds())
     assert_close(got[0], a @ halves.real, 1e-3)
@@ -162,21 +171,37 @@ def test_blocks_along_the_other_axis_are_dequantized_whole():
 
 @follows_recent_ort
 def test_gathered_rows():
-    ids = dynamic(np.array([[0, 10, -11], [3, 3, -1]]), np.array([[11, -12, 2**40]]), np.zeros((0, 2), int))
+    ids = dynamic(
+        np.array([[0, 10, -11], [3, 3, -1]]), np.array([[11, -12, 2**40]]), np.zeros((0, 2), int)
+    )
     results = []
 
     def gather(*operands, **attributes):
         first, *rest = operands
-        results.append(op("GatherBlockQuantized", first, ids, *rest, domain="com.microsoft", **attributes))
+        results.append(
+            op("GatherBlockQuantized", first, ids, *rest, domain="com.microsoft", **attributes)
+        )
 
     for bits, has_zero in itertools.product((2, 4, 8), (False, True)):
         table = Blocks(bits, 16, has_zero, 48, 11)
         zeros = [packed(table.zeros, bits)] if has_zero else []
-        gather(packed(table.values, bits).reshape(11, -1), table.scales, *zeros, bits=bits, block_size=16)
+        gather(
+            packed(table.values, bits).reshape(11, -1),
+            table.scales,
+            *zeros,
+            bits=bits,
+            block_size=16,
+        )
     for dtype in (ml_dtypes.int4, ml_dtypes.uint4):
         values, zeros = (integers(np.uint8, 11, 3, n, bits=3).astype(dtype) for n in (40, 3))
         gather(values, random(11, 3, 3), zeros, block_size=16, quantize_axis=2)
-        gather(values.swapaxes(0, 1).copy(), random(1, 11, 40), block_size=16, gather_axis=1, quantize_axis=0)
+        gather(
+            values.swapaxes(0, 1).copy(),
+            random(1, 11, 40),
+            block_size=16,
+            gather_axis=1,
+            quantize_axis=0,
+        )
     check(results)
 
 

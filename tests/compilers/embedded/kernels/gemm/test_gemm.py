@@ -2,7 +2,9 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from tests.compilers.embedded.emulation import compile_for
 from tests.compilers.embedded.expressions import (
@@ -16,6 +18,7 @@ from tests.compilers.embedded.expressions import (
     fed,
     follows_recent_ort,
     op,
+    printed,
 )
 from tests.support import random
 
@@ -68,6 +71,35 @@ def test_packed_weights_of_several_blocks(machine):
         return with_epilogue(op("MatMul", a, random(depth, columns)), random(columns))
 
     check([layer(513, 210), layer(1040, 50), layer(20, 1100)], machine=machine)
+
+
+def test_half_weights_are_read_narrow(machine):
+    """Constant or given at run time, and stored either way round."""
+    results = []
+    for dtype, (k, n) in [
+        (np.float16, (37, 200)),
+        (ml_dtypes.bfloat16, (600, 70)),
+        (np.float16, (9, 2)),
+    ]:
+        a, weights = fed(*((m, k) for m in (1, 2, 5, 13, 71, 300))), random(k, n).astype(dtype)
+        for turned, stored in enumerate((weights, weights.T.copy())):
+            # ORT's Python takes no bfloat16 array as an input.
+            for source in [stored] + [fed(stored)] * (dtype == np.float16):
+                wide = op("Cast", source, to=TensorProto.FLOAT)
+                results.append(op("Relu", op("Gemm", a, wide, transB=turned)))
+    text = printed(results)
+    assert text.count("call half_gemm") + text.count("call unpacked_gemm") == len(results)
+    assert "float32(" not in text
+    check(results, machine=machine)
+
+
+def test_float64_weights(machine):
+    results = []
+    for k, n in [(1, 1), (9, 3), (64, 8), (400, 13), (20, 101)]:
+        a = fed(*(random(m, k, dtype=float) for m in (0, 1, 7, 50)))
+        results.append(op("Gemm", a, random(k, n, dtype=float), random(n, dtype=float)))
+    assert calls(results, "f64_gemm") == len(results)
+    check(results, machine=machine, tolerance=1e-13)
 
 
 @follows_recent_ort
