@@ -29,3 +29,12 @@ def bf16_double(amx=False):
     with extra_flags(*flags) as patch:
         patch.setattr(Target, "multiplies_in_bf16", property(lambda t: t.precision == "bf16"))
         yield
+
+
+@contextlib.contextmanager
+def saturating_avx2():
+    """Kernels are built for plain AVX2, and told that ORT saturates."""
+    header = HERE / "saturation_double.h"
+    with extra_flags(f"-include{header}", f"-DDOUBLES={file_digest(header)}") as patch:
+        patch.setenv("OMEP_CPU", "avx2")
+        yield

@@ -65,6 +65,18 @@ def test_packed_weights(machine):
     check(results, machine=machine)
 
 
+def test_narrow_layers_on_many_rows(machine):
+    results = []
+    for k, n in [(9, 2), (3, 8), (8, 7), (30, 12), (5, 17), (700, 24)]:
+        a = fed(*((m, k) for m in (1, 8, 9, 10, 96, 97, 803)))
+        results += [
+            op("MatMul", a, random(k, n)),
+            with_epilogue(op("MatMul", a, random(k, n)), random(n)),
+        ]
+    assert calls(results, "narrow_gemm_1") == 6
+    check([*results[::2], op("Concat", *results[1::2], axis=1)], machine=machine)
+
+
 def test_packed_weights_of_several_blocks(machine):
     def layer(depth, columns):
         a = fed(*((rows, depth) for rows in (1, 2, 25, 261 if depth < 100 else 34)))
@@ -138,8 +150,8 @@ def test_vectors_other_types_and_values_that_are_not_finite():
 
 
 def test_bias_activation_and_residual_need_no_loop_of_their_own():
-    x = fed((2, 5, 16), (1, 3, 16))
-    layer = op("Add", with_epilogue(op("MatMul", x, random(16, 16)), random(16)), x)
+    x = fed((2, 5, 64), (1, 3, 64))
+    layer = op("Add", with_epilogue(op("MatMul", x, random(64, 64)), random(64)), x)
     # The one loop keeps the bias when the session is created.
     assert (calls([layer], "f32_gemm"), calls([layer], "run_loop")) == (1, 1)
     check([layer])
@@ -158,7 +170,7 @@ def test_sizes_that_do_not_fit():
 def test_kernels_build_for_avx512_on_any_host(tmp_path):
     q = fed((1, 4, 8), (2, 9, 8))
     weights = op("Softmax", op("MatMul", q, op("Transpose", q, perm=[0, 2, 1])))
-    layer = op("Gelu", op("MatMul", op("MatMul", weights, q), random(8, 20)))
+    layer = op("Gelu", op("MatMul", op("MatMul", weights, q), random(8, 80)))
     *_, manifest = compile_for("avx512", Model([layer]).proto, tmp_path)
     assert {"attention", "f32_gemm"} <= set(manifest.details["kernels"])
     assert (tmp_path / manifest.library).stat().st_size

@@ -207,8 +207,8 @@ def test_the_dot_product_instructions_of_other_cpus_assemble(cpu, kernels, tmp_p
     """Built, not run."""
     feed = {"u": integers(np.uint8, 3, 40), "s": integers(np.int8, 3, 40), "x": random(3, 40)}
     nodes = [node("MatMulInteger", f"{name} w", f"{name}w") for name in "us"]
-    outputs = [tensor(name, [3, 20], np.int32) for name in ("uw", "sw")] + [tensor("y", [3, 20])]
-    constants = {"w": integers(np.int8, 40, 20), "real": random(40, 20)}
+    outputs = [tensor(name, [3, 80], np.int32) for name in ("uw", "sw")] + [tensor("y", [3, 80])]
+    constants = {"w": integers(np.int8, 40, 80), "real": random(40, 80)}
     region = from_model(model([*nodes, node("MatMul", "x real", "y")], feed, outputs, constants))
     options = parse_options({"precision": "bf16" if "bf16" in cpu else "fp32"})
     target = dataclasses.replace(named_cpu(cpu), has_amx="bf16" in cpu)
