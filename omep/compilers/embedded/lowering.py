@@ -21,7 +21,9 @@ from omep.compilers.embedded.ops.registry import (
     PackedConstant,
     Reads,
 )
+from omep.compilers.embedded.target import Target
 from omep.compilers.interface import UNKNOWN_RANK
+from omep.errors import CompileError
 from omep.graph import symbolic as sym
 from omep.graph.inference import ShapeInference
 from omep.graph.links import values_read
@@ -232,6 +234,19 @@ class GraphLowering:
     def _reads(node: Node) -> Reads:
         entry = OPERATORS.get((node.domain, node.op_type))
         return entry.reads if entry else Reads.MEMORY
+
+
+def lower_graph(
+    region: Graph, target: Target, equal_sizes: Mapping[Size, Check] | None = None
+) -> GraphLowering:
+    """Lowers a graph whose nodes a survey has accepted."""
+    lowering = GraphLowering(region, Builder(target), equal_sizes)
+    for node in region.nodes:
+        try:
+            lowering.lower(node)
+        except UnsupportedError as reason:
+            raise CompileError(f"{node.op_type}: {reason}") from None
+    return lowering
 
 
 def _is_widened_view(tensor: Tensor) -> bool:

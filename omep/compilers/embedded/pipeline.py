@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.equalities import equal_input_sizes
 from omep.compilers.embedded.ir.printer import format_program
-from omep.compilers.embedded.ir.steps import Check, Program
-from omep.compilers.embedded.lowering import GraphLowering
+from omep.compilers.embedded.ir.steps import Program
+from omep.compilers.embedded.lowering import GraphLowering, lower_graph
 from omep.compilers.embedded.passes import PASSES
 from omep.compilers.embedded.render.library import Source, render_library
 from omep.compilers.embedded.rewrites import ENABLING, REWRITES, Rewrite
@@ -21,7 +21,6 @@ from omep.errors import CompileError
 from omep.graph import symbolic as sym
 from omep.graph.inference import ShapeInference
 from omep.graph.model import DType, Graph, Node, TensorType
-from omep.graph.symbolic import Size
 
 #: ORT has few kernels for bfloat16, so leaving it such a node for speed would fail the session.
 _BFLOAT16_GAIN = 1e9
@@ -30,7 +29,7 @@ _BFLOAT16_GAIN = 1e9
 def survey(graph: Graph, target: Target) -> Survey:
     """Lowers the whole graph, and throws the result away."""
     numbered = tuple(replace(node, origin=position) for position, node in enumerate(graph.nodes))
-    rewritten = _rewritten(replace(graph, nodes=numbered), ENABLING)
+    rewritten = _rewritten(replace(graph, nodes=numbered), ENABLING, target)
     lowering = GraphLowering(rewritten, Builder(target))
     inference = ShapeInference(rewritten, lambda body: survey(body, target).types)
     refusals: dict[int, str] = {}
@@ -57,31 +56,21 @@ def _has_bfloat16(graph: Graph, node: Node) -> bool:
     return any(graph.types[n].dtype == DType.BFLOAT16 for n in node.inputs if n in graph.types)
 
 
-def _rewritten(graph: Graph, rewrites: Iterable[Rewrite]) -> Graph:
+def _rewritten(graph: Graph, rewrites: Iterable[Rewrite], target: Target) -> Graph:
     for rewrite in rewrites:
-        graph = rewrite(graph)
+        graph = rewrite(graph, target)
     return graph
-
-
-def _lowered(region: Graph, target: Target, equal_sizes: Mapping[Size, Check]) -> GraphLowering:
-    lowering = GraphLowering(region, Builder(target), equal_sizes)
-    for node in region.nodes:
-        try:
-            lowering.lower(node)
-        except UnsupportedError as reason:
-            raise CompileError(f"{node.op_type}: {reason}") from None
-    return lowering
 
 
 def stages(region: Graph, target: Target) -> Iterator[tuple[str, Program]]:
     """The program as it is lowered, and after each pass. The next pass changes it in place."""
-    region = _rewritten(region, REWRITES)
-    lowering = _lowered(region, target, {})
+    region = _rewritten(region, REWRITES, target)
+    lowering = lower_graph(region, target)
     builder = lowering.builder
     if equal_sizes := equal_input_sizes(builder.steps, lowering.dynamic_sizes, builder.divisors):
         # With more known, a node may turn out unable ever to run. Its check then says so.
         with contextlib.suppress(CompileError):
-            lowering = _lowered(region, target, equal_sizes)
+            lowering = lower_graph(region, target, equal_sizes)
     program = lowering.program()
     yield "lowering", program
     for run_pass in PASSES:

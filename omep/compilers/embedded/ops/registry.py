@@ -118,6 +118,8 @@ OLDEST_OPSET = 7
 
 #: The domain of ORT's own operators.
 MICROSOFT = "com.microsoft"
+#: The domain of the operators that only rewrites make.
+OMEP = "omep"
 
 
 def operator(

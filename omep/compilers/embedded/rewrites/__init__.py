@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from omep.compilers.embedded.rewrites.drop_unread_rows import drop_unread_rows
 from omep.compilers.embedded.rewrites.widen_halves import widen_halves
+from omep.compilers.embedded.target import Target
 from omep.graph.model import Graph
 
-Rewrite = Callable[[Graph], Graph]
+Rewrite = Callable[[Graph, Target], Graph]
 
 #: These decide what can be compiled, so a survey runs them too. Values keep their names and shapes.
 ENABLING: tuple[Rewrite, ...] = (widen_halves,)
 #: All that a region goes through, in order.
-REWRITES: tuple[Rewrite, ...] = (*ENABLING,)
+REWRITES: tuple[Rewrite, ...] = (*ENABLING, drop_unread_rows)

@@ -30,12 +30,17 @@ class Draft:
         return name
 
     def add(
-        self, serves: Node, op_type: str, inputs: Iterable[str], output: str, **attributes: Any
+        self,
+        serves: Node,
+        op_type: str,
+        inputs: Iterable[str],
+        output: str,
+        domain: str = "",
+        **attributes: Any,
     ) -> str:
-        """Append one of ONNX's own operators, and return its output."""
-        self.nodes.append(
-            Node(op_type, tuple(inputs), (output,), attributes, "", serves.name, (), serves.origin)
-        )
+        """Append a node, and return its output."""
+        node = Node(op_type, tuple(inputs), (output,), attributes, domain, serves.name)
+        self.nodes.append(replace(node, origin=serves.origin))
         return output
 
     def finish(self, outputs: Iterable[str]) -> Graph:

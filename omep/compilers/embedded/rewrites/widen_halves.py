@@ -14,6 +14,7 @@ import numpy as np
 
 from omep.compilers.embedded.ops.registry import MICROSOFT, OPERATORS, Reads
 from omep.compilers.embedded.rewrites.draft import Draft
+from omep.compilers.embedded.target import Target
 from omep.graph.model import HALVES, DType, Graph, Node
 
 #: Where attention takes its past keys and values. They stay narrow, and so do the present ones.
@@ -33,7 +34,7 @@ _RUN_NARROW_BY_ORT = re.compile(
 _RESULT_TYPES = ("dtype", "output_dtype", "output_datatype")
 
 
-def widen_halves(graph: Graph) -> Graph:
+def widen_halves(graph: Graph, target: Target) -> Graph:
     """A widened value keeps its name, and changes its type to float32."""
     if not any(known.dtype in HALVES for known in graph.types.values()):
         return graph

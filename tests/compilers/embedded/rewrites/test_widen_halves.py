@@ -120,7 +120,7 @@ def test_operators_that_name_a_half_type_compute_in_float32():
 
 
 def test_a_table_is_gathered_before_it_is_widened():
-    rewritten = widen_halves(from_model(encoder(F16, F16)))
+    rewritten = widen_halves(from_model(encoder(F16, F16)), TARGET)
     widened = {n.inputs[0] for n in rewritten.nodes if n.attributes.get("to") == DType.FLOAT32}
     assert widened == {"rows", "x", "scale", "w", "filters", "columns"}
 

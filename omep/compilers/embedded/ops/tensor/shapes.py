@@ -74,6 +74,9 @@ def _zero_copies(b: Builder, x: Tensor, axis: int, size: Size) -> Size:
     if axis >= x.rank:
         b.require(1 - is_zero, "size 0 has no input axis to copy")
         return size
+    if sym.broadcast_members(size) <= sym.broadcast_members(x.shape[axis]):
+        # If it is 0, then so is what it was broadcast to.
+        return size
     if isinstance(size, int) or sym.exact_quotient(x.count, size) is None:
         return sym.select(is_zero, x.shape[axis], size)
     # The size is a factor of the input's count, so it is 0 only if the input is empty. Copying a

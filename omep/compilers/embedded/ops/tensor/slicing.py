@@ -33,7 +33,7 @@ def _clamped(index: Size, size: Size, low: Size, high: Size) -> Size:
     return sym.maximum(sym.minimum(from_front, high), low)
 
 
-def _slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
+def slice_axis(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
     size = x.shape[axis]
     is_open = sym.either(*(sym.equal(end, open_end) for open_end in _OPEN_ENDS))
     if step > 0:
@@ -61,7 +61,7 @@ def lower_slice(b: Builder, op: Operation) -> Tensor:
     if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
         raise UnsupportedError("starts, ends, axes and steps do not fit each other")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = _slice_axis(x, axis, start, end, step)
+        x = slice_axis(x, axis, start, end, step)
     return x
 
 
