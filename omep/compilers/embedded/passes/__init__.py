@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from omep.compilers.embedded.ir.steps import Program
-from omep.compilers.embedded.passes.attention import fuse_attention
+from omep.compilers.embedded.passes.attention import raise_attention
 from omep.compilers.embedded.passes.copies import write_matmuls_in_place
 from omep.compilers.embedded.passes.epilogues import fuse_epilogues
 from omep.compilers.embedded.passes.idioms import join_idioms
+from omep.compilers.embedded.passes.in_place import update_in_place
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
 from omep.compilers.embedded.passes.preparation import split_off_preparation
@@ -19,7 +20,7 @@ from omep.compilers.embedded.target import Target
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     remove_dead_steps,
     write_matmuls_in_place,
-    fuse_attention,
+    raise_attention,
     remove_dead_steps,
     select_kernels,
     expand_softmax,
@@ -28,5 +29,6 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_epilogues,
     call_transposes,
     fill_short_rows,
+    update_in_place,
     split_off_preparation,
 )

@@ -1,27 +1,26 @@
-"""Fuses product, softmax and product into the attention kernel.
+"""Raises MatMul, Softmax and MatMul to the ``Attention`` step.
 
-Whatever elementwise work lies between the first product and the softmax becomes the kernel's
-adjustment of the scores, so any scale, mask or bias fuses without a pattern of its own.
+Whatever elementwise work lies between the first matmul and the softmax becomes its ``score_mod``,
+so any scale, mask or bias fuses without a pattern of its own.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from omep.compilers.embedded.ir.arithmetic import compute
-from omep.compilers.embedded.ir.calls import Batch, Epilogue, Out
-from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Expr, Load, Tile, loads, rewrite
+from omep.compilers.embedded.ir.attention import SCORE, Attention
+from omep.compilers.embedded.ir.calls import Batch
+from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Expr, loads, rewrite
 from omep.compilers.embedded.ir.steps import Loop, MatMul, Program, Softmax, Step
-from omep.compilers.embedded.ir.tensor import Tensor, empty
-from omep.compilers.embedded.kernels.attention.calls import LARGEST_HEAD, AttentionCall
+from omep.compilers.embedded.ir.tensor import Tensor, replaced
+from omep.compilers.embedded.selection.attention import fits_kernel
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
-
-_SCORE = Tile(DType.FLOAT32)
 
 StepKind = TypeVar("StepKind", bound=Step)
 
@@ -30,13 +29,14 @@ StepKind = TypeVar("StepKind", bound=Step)
 class _Link:
     """How a step reads the dense stack of matrices that the step before it wrote."""
 
-    batch: Batch
+    #: ``None`` if it reads each matrix once, in order.
+    batch: Batch | None
     #: 1, or 0 where the rows or the columns turn out to be broadcast.
     row_step: Size
     column_step: Size
 
 
-def fuse_attention(program: Program, target: Target) -> None:
+def raise_attention(program: Program, target: Target) -> None:
     fusion = _Fusion(program)
     for step in program.steps:
         if isinstance(step, MatMul) and _is_of_float_views(step):
@@ -53,7 +53,6 @@ class _Fusion:
     def __init__(self, program: Program) -> None:
         self.readers, self.writers = program.readers(), program.writers()
         self.replacements: dict[Step, list[Step]] = {}
-        self.copies: dict[Tensor, Tensor] = {}
 
     def producer(self, buffer: Buffer, reader: Step, kind: type[StepKind]) -> StepKind | None:
         """The step that writes the buffer for this reader alone."""
@@ -81,31 +80,24 @@ class _Fusion:
                 continue
             scores = _link(Tensor(softmax.value.shape, load), first.target)
             is_only_read = sum(x.buffer is load.buffer for x in loads(softmax.value.expr)) == 1
-            heads = first.a.shape[-1], second.b.values.shape[-1]
-            fits = all(isinstance(size, int) and 0 < size <= LARGEST_HEAD for size in heads)
+            fits = fits_kernel(first.a.shape[-1], second.b.values.shape[-1])
             if scores and is_only_read and fits and second.a.shape[-2] == softmax.value.shape[-2]:
-                adjust = rewrite(softmax.value.expr, {load: _SCORE}.get)  # type: ignore[arg-type]
-                steps: list[Step] = []
-                fields = self.operands(first, second, scores, steps)
-                fields |= self.adjustments(Tensor(softmax.value.shape, adjust), steps)
-                fields |= {"softmax_batch": weights.batch, "nan_is_zero": bool(guarded)}
-                self.replacements[second] = [*steps, AttentionCall(**fields)]
+                shape, k = softmax.value.shape, first.b.values.swapped(-1, -2)
+                score_mod, scale = _without_scale(rewrite(softmax.value.expr, {load: SCORE}.get))  # type: ignore[arg-type]
+                attention = Attention(
+                    second.target,
+                    _with_rows(first.a, shape[-2], scores.row_step),
+                    _with_rows(self.before_repeating(k), shape[-1], scores.column_step),
+                    self.before_repeating(second.b.values),
+                    scale,
+                    score_mod=None if score_mod is SCORE else Tensor(shape, score_mod),
+                    nan_is_zero=bool(guarded),
+                    softmax_batch=weights.batch,
+                    scores_batch=scores.batch,
+                )
+                self.replacements[second] = [attention]
                 self.replacements |= {step: [] for step in (first, softmax, guard) if step}
                 return
-
-    def rows_contiguous(self, matrices: Tensor, steps: list[Step]) -> Tensor:
-        if matrices.has_unit_stride(-1):
-            return matrices
-        # Broadcast axes are not copied.
-        shape = tuple(
-            1 if s == 0 else n for n, s in zip(matrices.shape, matrices.strides, strict=True)
-        )
-        shape = (*shape[:-1], matrices.shape[-1])
-        source = Tensor(shape, matrices.expr)
-        if source not in self.copies:
-            self.copies[source] = empty(source.dtype, shape)
-            steps.append(Loop(self.copies[source], source))
-        return Tensor(matrices.shape, self.copies[source].expr)
 
     def before_repeating(self, matrices: Tensor) -> Tensor:
         """Grouped-query attention copies each head several times. The kernel can share them."""
@@ -115,55 +107,10 @@ class _Fusion:
         is_whole = matrices.covers_buffer and copy.target.covers_buffer
         return copy.value if is_whole and copy.value.shape[-2:] == matrices.shape[-2:] else matrices
 
-    def operands(
-        self, first: MatMul, second: MatMul, scores: _Link, steps: list[Step]
-    ) -> dict[str, Any]:
-        q, out = first.a, second.target
-        k = self.rows_contiguous(self.before_repeating(first.b.values.swapped(-1, -2)), steps)
-        v = self.rows_contiguous(self.before_repeating(second.b.values), steps)
-        return {
-            "batches": sym.product(out.shape[:-2]),
-            "queries": out.shape[-2],
-            "keys": v.shape[-2],
-            "head_size": q.shape[-1],
-            "value_size": v.shape[-1],
-            "product_batch": scores.batch,
-            "q": q,
-            "k": k,
-            "v": v,
-            "out": Out(out),
-            "q_batch": Batch.of(q),
-            "k_batch": Batch.of(k),
-            "v_batch": Batch.of(v),
-            "out_batch": Batch.of(out),
-            "q_row": q.strides[-2] * scores.row_step,
-            "k_row": k.strides[-2] * scores.column_step,
-            "v_row": v.strides[-2],
-            "out_row": out.strides[-2],
-        }
 
-    def adjustments(self, adjust: Tensor, steps: list[Step]) -> dict[str, Any]:
-        expr, scale = _without_scale(adjust.expr)
-        if expr is _SCORE:
-            return {"scale": scale}
-        across_keys = Tensor(adjust.shape, expr)
-        turned = across_keys.swapped(-1, -2)
-
-        def along_queries(node: Expr) -> Expr | None:
-            if (
-                isinstance(node, Load)
-                and node.shift is None
-                and sym.highest(node.at.strides[-1]) > 1
-            ):
-                return self.rows_contiguous(Tensor(turned.shape, node), steps).expr
-            return None
-
-        across_queries = Tensor(turned.shape, rewrite(turned.expr, along_queries))
-        return {
-            "scale": scale,
-            "adjust_across_keys": Epilogue.of(across_keys),
-            "adjust_across_queries": Epilogue.of(across_queries),
-        }
+def _with_rows(matrices: Tensor, rows: Size, step: Size) -> Tensor:
+    shape = replaced(matrices.shape, -2, rows)
+    return matrices.restrided(shape, lambda old: replaced(old, -2, old[-2] * step))
 
 
 def _link(reading: Tensor, written: Tensor) -> _Link | None:
@@ -187,9 +134,10 @@ def _link(reading: Tensor, written: Tensor) -> _Link | None:
         return None
     strides = [sym.exact_quotient(stride, matrix.count) for stride in reading.strides[:-2]]
     whole = [stride for stride in strides if stride is not None]
-    return (
-        _Link(Batch.over(reading.shape[:-2], whole), *steps) if len(whole) == len(strides) else None
-    )
+    if len(whole) < len(strides):
+        return None
+    batch = Batch.over(reading.shape[:-2], whole)
+    return _Link(None if batch.strides in ((), (1,)) else batch, *steps)
 
 
 def _nan_guarded(loop: Loop) -> Buffer | None:
@@ -202,24 +150,24 @@ def _nan_guarded(loop: Loop) -> Buffer | None:
     return x.buffer if is_guard and x.shift is None else None
 
 
-def _without_scale(adjust: Expr) -> tuple[Expr, float]:
+def _without_scale(score_mod: Expr) -> tuple[Expr, float]:
     """Take out a constant factor of the scores, which the kernel puts on the queries."""
     scale = 1.0
     while True:
         factors: dict[Expr, float] = {}
 
         def strip(node: Expr, factors: dict[Expr, float] = factors) -> Expr | None:
-            if node is _SCORE:
+            if node is SCORE:
                 factors[node] = math.nan
             elif isinstance(node, Compute) and node.op in ("mul", "div"):
                 a, b = node.children
-                a, b = (b, a) if node.op == "mul" and b is _SCORE else (a, b)
-                if a is _SCORE and isinstance(b, Const) and 1e-6 < abs(b.value) < 1e6:
+                a, b = (b, a) if node.op == "mul" and b is SCORE else (a, b)
+                if a is SCORE and isinstance(b, Const) and 1e-6 < abs(b.value) < 1e6:
                     factors[node] = b.value if node.op == "mul" else 1 / b.value
-                    return _SCORE
+                    return SCORE
             return None
 
-        stripped = rewrite(adjust, strip)
-        if len(factors) != 1 or _SCORE in factors:
-            return adjust, scale
-        adjust, scale = stripped, scale * factors.popitem()[1]
+        stripped = rewrite(score_mod, strip)
+        if len(factors) != 1 or SCORE in factors:
+            return score_mod, scale
+        score_mod, scale = stripped, scale * factors.popitem()[1]

@@ -12,6 +12,7 @@ from omep.compilers.embedded.ir.expr import Buffer, Reduce, loads, walk
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import DIM, RANK
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
+from omep.compilers.embedded.ir.update import InPlaceCall
 from omep.compilers.embedded.render.loops import Address, render_loop
 from omep.compilers.embedded.render.vocabulary import element_type, indented, integer, real
 from omep.graph import symbolic as sym
@@ -83,7 +84,7 @@ class Driver:
     def step(self, step: Step) -> None:
         for buffer in step.writes():
             if buffer not in self.buffers:
-                self.allocate(buffer)
+                self.allocate(buffer, step.overwrites if isinstance(step, InPlaceCall) else None)
         match step:
             case Check():
                 status = "OMEP_INVALID_ARGUMENT" if step.invalid_argument else "OMEP_FAIL"
@@ -104,11 +105,14 @@ class Driver:
             case _:
                 raise AssertionError(f"no pass lowered {type(step).__name__}")
 
-    def allocate(self, buffer: Buffer) -> None:
+    def allocate(self, buffer: Buffer, over_input: int | None) -> None:
         place = f"kept[{self.kept[buffer]}]" if buffer in self.kept else f"b[{len(self.buffers)}]"
         if buffer in self.outputs:
             shape, position = self.outputs[buffer], list(self.outputs).index(buffer)
-            call = f"rt->output(rt, {position}, {self.array(shape)}, {len(shape)})"
+            arguments = f"rt, {position}, {self.array(shape)}, {len(shape)}"
+            call = f"rt->output({arguments})"
+            if over_input is not None:
+                call = f"rt->output_in_place({arguments}, {over_input})"
         else:
             function = "omep_kept" if buffer in self.kept else "omep_scratch"
             sizes = f"{len(buffer.sizes)}, {self.array(buffer.sizes)}"

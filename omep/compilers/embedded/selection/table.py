@@ -7,6 +7,7 @@ from typing import Any
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.steps import Step
 from omep.compilers.embedded.selection import (
+    attention,
     float_conv,
     float_gemm,
     integer_conv,
@@ -24,6 +25,7 @@ KERNEL_TABLE: tuple[Kernel[Any], ...] = (
     *integer_gemm.ROWS,
     *nbits_gemm.ROWS,
     matmul_loops.REDUCTION,
+    *attention.ROWS,
     *narrow_conv.ROWS,
     *float_conv.ROWS,
     *integer_conv.ROWS,

@@ -1,4 +1,5 @@
-/* softmax(adjust(scale Q Kᵀ)) V, a block of keys at a time, so that no score matrix is stored. */
+/* softmax(score_mod(scale Q Kᵀ)) V, a block of keys at a time, so that no score matrix is stored.
+ * ir/attention.py says what the fields of the same names mean. */
 #ifndef OMEP_ATTENTION_H
 #define OMEP_ATTENTION_H
 
@@ -6,23 +7,37 @@
 
 #define OMEP_LARGEST_HEAD 256
 
+/* A matrix for each head, with a row for each token. Strides count elements. */
 typedef struct {
-  int64_t batches, queries, keys, head_size, value_size;
-  /* The two products and the softmax may each broadcast the batch of the one before. These give
-   * the position in the softmax's batch, and from that the position in the first product's. */
-  omep_batch softmax_batch, product_batch;
-  /* Each row is one query, key, value or result, and is contiguous. */
-  const float *q, *k, *v;
-  float *out;
-  omep_batch q_batch, k_batch, v_batch, out_batch;
-  int64_t q_row, k_row, v_row, out_row;
+  void *data;
+  omep_batch batch;
+  int64_t row;
+  /* Only keys and values of float32 may have another stride than 1 here. */
+  int64_t column;
+} omep_matrices;
+
+typedef struct {
+  /* `heads` counts those of all sequences. Each `group` in a row have the same keys and values. */
+  int64_t sequences, heads, group, queries, keys, head_size, value_size;
+  /* From a head to its position in the softmax's batch, and from that to its position in the batch
+   * of q and k. One that is left out changes nothing. */
+  omep_batch softmax_batch, scores_batch;
+  omep_matrices q, k, v, out;
   float scale;
-  /* Masks and the like: the same function with queries as columns, and with keys as columns. */
-  omep_loop adjust_across_queries, adjust_across_keys;
-  /* Whether a softmax that is NaN, as for a wholly masked row, counts as zeros. */
-  bool nan_is_zero;
+  bool causal;
+  /* Zero for none. */
+  int64_t window;
+  bool clamps_window;
+  /* Null, or one for each sequence. */
+  const int64_t *query_starts, *query_lengths, *key_lengths;
+  /* Null, or one for each head of a sequence. */
+  const float *sinks;
+  /* The same function with queries as columns, and with keys as columns. */
+  omep_loop score_mod_across_queries, score_mod_across_keys;
+  bool nan_is_zero, masked_is_zero;
 } omep_attention_args;
 
+/* For keys and values of float32. Each 16-bit type has a source file of its own. */
 int omep_attention(omep_runtime *rt, const omep_attention_args *args);
 
 #endif

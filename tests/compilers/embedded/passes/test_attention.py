@@ -1,4 +1,4 @@
-"""The fused attention kernel, what only looks like its pattern, and the Attention operator."""
+"""The fused attention kernel from MatMul and Softmax, and what only looks like that."""
 
 import numpy as np
 import pytest
@@ -11,16 +11,14 @@ from tests.compilers.embedded.expressions import (
     NAN,
     calls,
     check,
-    check_errors,
     dynamic,
     fed,
-    follows_recent_ort,
     number,
     on_this_cpu,
     op,
-    refusals,
+    printed,
 )
-from tests.support import int64, random
+from tests.support import random
 
 LOWEST = np.finfo(np.float32).min
 #: Queries and keys: one query at a time, and blocks of them, with one block of keys and several.
@@ -114,73 +112,7 @@ def test_near_misses_are_not_fused():
     check(results)
 
 
-@pytest.mark.parametrize("opset", [23, 24])
-@follows_recent_ort
-def test_the_operator_is_fused(opset):
-    lengths = [(2, 9, 9), (1, 1, 5), (3, 4, 2), (2, 1, 3)]
-    q, k, v = (
-        fed(*((n[0], heads, n[axis], 8) for n in lengths))
-        for heads, axis in ((4, 1), (2, 2), (2, 2))
-    )
-    flat = [fed(*((n[0], n[axis], 24) for n in lengths)) for axis in (1, 2, 2)]
-    past = fed(*((n[0], 2, 3 * (n[0] - 1), 8) for n in lengths))
-    flags = [random(*n[1:]) > 0.3 for n in lengths]
-    added = fed(*(np.where(flag, 1, LOWEST).astype(np.float32) for flag in flags))
-    results = [
-        op("Attention", q, k, v),
-        op("Attention", q, k, v, fed(*flags), is_causal=1),
-        op("Attention", q, k, v, added, scale=0.2, softcap=1.5),
-        op("Attention", *flat, q_num_heads=3, kv_num_heads=3, is_causal=1),
-    ]
-    if opset >= 24:
-        used = fed(int64(9, 4), int64(3), int64(2, 0, 1), int64(1, 3))
-        results.append(op("Attention", q, k, v, None, None, None, used, is_causal=1))
-    cached = op("Attention", q, k, v, None, past, past, is_causal=1, outputs=3)
-    assert calls([*results, *cached], "attention", opset) == len(results) + 1
-    check([*results, *cached], opset=opset)
-
-
-@follows_recent_ort
-def test_the_operator_shows_its_scores():
-    q, mask = fed((1, 2, 5, 4)), fed((5, 5))
-    results = []
-    for mode in range(4):
-        settings = {"qk_matmul_output_mode": mode, "softcap": 2.0}
-        results += op("Attention", q, q, q, mask, outputs=4, **settings)[::3]
-    check(results)
-
-
-@follows_recent_ort
-def test_the_operator_rejects_what_ort_rejects():
-    q, k = fed((1, 2, 3, 4), (2, 2, 3, 4), (1, 2, 0, 4), (1, 2, 3, 4)), fed((1, 2, 5, 4))
-    check_errors(op("Attention", q, k, k, dynamic((3, 5), (3, 5), (0, 5), (3, 4))))
-
-
-def test_the_operator_is_left_for_ort_to_expand_from_opset_25():
-    q = fed((1, 2, 3, 4))
-    assert "opset 25" in refusals([op("Attention", q, q, q)], opset=25)[0]
-
-
-def test_rotary_embeddings():
-    cos, sin = random(12, 4), random(12, 4, seed=1)
-    positions = fed(int64(3, 0, 11).reshape(1, 3), int64(5, 6).reshape(2, 1))
-    x, flat = fed((1, 2, 3, 8), (2, 2, 1, 8)), fed((1, 3, 24), (2, 1, 24))
-    tables = fed((1, 3, 4), (2, 1, 4))
-    partly = {"num_heads": 2, "rotary_embedding_dim": 8}
-    check(
-        [
-            op("RotaryEmbedding", x, cos, sin, positions),
-            op("RotaryEmbedding", x, tables, tables, interleaved=1),
-            op("RotaryEmbedding", flat, cos, sin, positions, **partly),
-            op("RotaryEmbedding", flat, positions, cos, sin, domain="com.microsoft"),
-            op("RotaryEmbedding", x, fed(int64(9), int64(0)), cos, sin, domain="com.microsoft"),
-        ]
-    )
-    outside = fed(*(int64(0, 1, last).reshape(1, 3) for last in (2, 12, -1)))
-    check_errors(op("RotaryEmbedding", fed((1, 2, 3, 8)), cos, sin, outside))
-
-
-def test_long_sequences_gather_heads_that_lie_side_by_side(machine):
+def test_long_sequences_pack_heads_that_lie_side_by_side(machine):
     """From 384 queries on, the kernel copies each head's keys and values together."""
     q, k, v = (fed((2, 383, 3, size), (1, 401, 3, size)) for size in (10, 10, 7))
     q, v = (op("Transpose", x, perm=[0, 2, 1, 3]) for x in (q, v))
@@ -215,3 +147,23 @@ def test_bf16_comes_close_at_every_edge(geometry):
     if not host_cpu().has_amx:
         with pytest.raises(AssertionError, match="Not equal"):
             check(results, machine=in_bf16, tolerance=1e-4)
+
+
+def test_keys_and_values_that_are_stored_transposed(machine):
+    lengths = [(1, 1), (1, 300), (4, 1500), (2, 9), (7, 65), (40, 70)]
+    q, _, v = operands(20, 7, lengths)
+    k, turned = (fed(*((2, size, keys) for _, keys in lengths)) for size in (20, 7))
+    values = op("Transpose", turned, perm=[0, 2, 1])
+    results = [attend(op("Mul", op("MatMul", q, k), number(0.2)), x) for x in (v, values)]
+    text = printed(results)
+    assert (text.count("  loop "), text.count("  call "), calls(results, "attention")) == (0, 2, 2)
+    check(results, machine=machine)
+
+
+def test_the_pass_raises_the_pattern_to_one_step():
+    q, k, v = operands(8, 8, [(9, 9)])
+    text = printed([attend(op("Add", scores_of(q, k), fed((9, 9))), v, guard=0)], "raise_attention")
+    assert "  attention\n" in text
+    assert "score_mod = add(tile, in2[" in text
+    assert "nan_is_zero = True" in text
+    assert "matmul" not in text

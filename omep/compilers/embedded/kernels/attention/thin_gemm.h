@@ -1,0 +1,131 @@
+/* Defines the attention kernel ENTRY, for keys and values of CACHE_TYPE. */
+#include "attention/heads.h"
+#include "simd/halves.h"
+
+#define JOIN(a, b) a##b
+#define LOAD_OF(type) JOIN(load_, type)
+#define LOAD LOAD_OF(CACHE_TYPE)
+
+/* A tile has this many vectors of sums for each row of A, and as many rows as the registers hold. */
+#define WIDTH 4
+#define THIN_ROWS (OMEP_TILE_ROWS > 6 ? 6 : 3)
+#define VECTORS_PER_LINE max_size(64 / (LANES * sizeof(CACHE_TYPE)), 1)
+
+/* Runs the statement for tiles of even height, with `row` as the first and `rows` as a constant. */
+#define FOR_ROW_TILES(g, ...)                                                                     \
+  for (int64_t row = 0, tiles = ceil_div(g->m, THIN_ROWS); tiles > 0; tiles--) {                  \
+    const int height = (int)ceil_div(g->m - row, tiles);                                          \
+    UNROLL for (int rows = 1; rows <= THIN_ROWS; rows++) {                                        \
+      if (rows == height) __VA_ARGS__;                                                            \
+    }                                                                                             \
+    row += height;                                                                                \
+  }
+
+INLINE void prefetch(const void *address, int64_t distance) {
+  __builtin_prefetch(address + distance, 0, 2);
+}
+
+/* Sums rows of B, with `n` lanes in each vector. */
+INLINE void sum_tile(const omep_thin_gemm *g, int64_t row, int64_t column, int rows, int vectors,
+                     int n) {
+  float *c = g->c + row * g->ldc + column;
+  vf32 sums[THIN_ROWS][WIDTH];
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < vectors; v++) {
+      sums[r][v] = g->accumulate ? load_f32(c + r * g->ldc + v * LANES, LANES) : 0.f;
+    }
+  }
+  const float *a = g->a + row * g->lda;
+  const CACHE_TYPE *b = (const CACHE_TYPE *)g->b + column;
+  const int64_t lda = g->lda, ldb = g->ldb, distance = g->prefetch;
+  ROLLED for (const float *end = a + g->k; a != end; a++, b += ldb) {
+    vf32 weights[THIN_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) weights[r] = a[r * lda];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      if (v % VECTORS_PER_LINE == 0) prefetch(b + v * LANES, distance);
+      const vf32 x = LOAD(b + v * LANES, n);
+      UNROLL for (int r = 0; r < rows; r++) {
+        sums[r][v] += weights[r] * x;
+        PIN(sums[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < vectors; v++) store_f32(c + r * g->ldc + v * LANES, LANES, sums[r][v]);
+  }
+}
+
+INLINE void sum_rows(const omep_thin_gemm *g, int64_t row, int rows) {
+  int64_t column = 0;
+  ROLLED for (; column + WIDTH * LANES <= g->n; column += WIDTH * LANES) {
+    sum_tile(g, row, column, rows, WIDTH, LANES);
+  }
+  if (column + 2 * LANES <= g->n) sum_tile(g, row, column, rows, 2, LANES), column += 2 * LANES;
+  ROLLED for (; column < g->n; column += LANES) {
+    sum_tile(g, row, column, rows, 1, min_size(g->n - column, LANES));
+  }
+}
+
+static void multiply(const omep_thin_gemm *g) { FOR_ROW_TILES(g, sum_rows(g, row, rows)) }
+
+/* Adds lanes that are `distance` apart: a's in the lower of each two, and b's in the upper. */
+INLINE vf32 add_pairs(vf32 a, vf32 b, int distance) {
+  const vbool is_upper = (lane_numbers() & distance) != 0;
+  const vf32 others = is_upper ? a : b;
+  vf32 turned;
+  UNROLL for (int lane = 0; lane < LANES; lane++) turned[lane] = others[lane ^ distance];
+  return (is_upper ? b : a) + turned;
+}
+
+/* The first WIDTH lanes hold the sum of one vector each. */
+INLINE vf32 add_lanes(const vf32 *x) {
+  vf32 sums = add_pairs(add_pairs(x[0], x[1], 1), add_pairs(x[2], x[3], 1), 2);
+  UNROLL for (int distance = WIDTH; distance < LANES; distance *= 2) {
+    sums = add_pairs(sums, sums, distance);
+  }
+  return sums;
+}
+
+/* Dot products with each row of B. The last row stands in for those beyond the end. */
+INLINE void dot_rows(const omep_thin_gemm *arguments, int64_t row, int rows) {
+  const omep_thin_gemm g = *arguments;
+  const float *a = g.a + row * g.lda;
+  ROLLED for (int64_t column = 0; column < g.n; column += WIDTH) {
+    const CACHE_TYPE *b[WIDTH];
+    UNROLL for (int j = 0; j < WIDTH; j++) {
+      b[j] = (const CACHE_TYPE *)g.b + min_size(column + j, g.n - 1) * g.ldb;
+      ROLLED for (int64_t i = 0; row == 0 && i < g.k; i += VECTORS_PER_LINE * LANES) {
+        prefetch(b[j] + i, g.prefetch);
+      }
+    }
+    vf32 sums[THIN_ROWS][WIDTH] = {0};
+    ROLLED FOR_VECTORS(i, 0, g.k, {
+      vf32 left[THIN_ROWS];
+      UNROLL for (int r = 0; r < rows; r++) left[r] = load_f32(a + r * g.lda + i, LANES);
+      UNROLL for (int j = 0; j < WIDTH; j++) {
+        const vf32 x = LOAD(b[j] + i, n);
+        UNROLL for (int r = 0; r < rows; r++) {
+          sums[r][j] += left[r] * x;
+          PIN(sums[r][j]);
+        }
+      }
+    })
+    UNROLL for (int r = 0; r < rows; r++) {
+      float *c = g.c + (row + r) * g.ldc + column;
+      vf32 total = add_lanes(sums[r]);
+      if (g.accumulate) total += load_f32(c, WIDTH);
+      __builtin_memcpy(c, &total, WIDTH * sizeof *c);
+    }
+  }
+}
+
+static void multiply_transposed(const omep_thin_gemm *g) { FOR_ROW_TILES(g, dot_rows(g, row, rows)) }
+
+static void widen(float *to, const void *from, int64_t count) {
+  FOR_VECTORS(i, 0, count, store_f32(to + i, n, LOAD((const CACHE_TYPE *)from + i, n));)
+}
+
+int ENTRY(omep_runtime *rt, const omep_attention_args *args) {
+  const omep_cache_type type = {sizeof(CACHE_TYPE), multiply, multiply_transposed, widen};
+  return omep_attend(rt, args, &type);
+}

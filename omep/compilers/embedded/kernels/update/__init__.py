@@ -1,0 +1,1 @@
+"""Updates of a cache, in place where that is allowed."""

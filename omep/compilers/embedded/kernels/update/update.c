@@ -1,0 +1,51 @@
+#include "update/update.h"
+
+#define PIECE_BYTES (128 * 1024)
+#define BYTES_PER_CYCLE 8
+
+INLINE int64_t start_of(const omep_update_args *u, int64_t head) {
+  return u->starts ? u->starts[head / u->heads] : 0;
+}
+
+INLINE int64_t pieces_of(const omep_update_args *u) {
+  return ceil_div(u->rows * u->row_bytes, PIECE_BYTES);
+}
+
+static void copy_piece(const void *context, int64_t unit) {
+  const omep_update_args *u = context;
+  const int64_t head = unit / pieces_of(u), first = unit % pieces_of(u) * PIECE_BYTES;
+  const int64_t bytes = min_size(PIECE_BYTES, u->rows * u->row_bytes - first);
+  const int64_t kept_rows = u->truncates ? start_of(u, head) : u->rows;
+  ASSERT(kept_rows <= u->base_rows);
+  const int64_t kept = max_size(min_size(kept_rows * u->row_bytes - first, bytes), 0);
+  void *to = u->to + head * u->rows * u->row_bytes + first;
+  if (kept) __builtin_memcpy(to, u->base + head * u->base_rows * u->row_bytes + first, kept);
+  __builtin_memset(to + kept, 0, bytes - kept);
+}
+
+static void write_rows(const void *context, int64_t head) {
+  const omep_update_args *u = context;
+  const void *from = u->value + head / u->heads * u->sequence_stride + head % u->heads * u->head_stride;
+  void *to = u->to + head * u->rows * u->row_bytes;
+  ASSERT(start_of(u, head) >= 0 && u->new_rows <= u->rows);
+  /* Rows that have no gaps between them go in one run, or two if they wrap around. */
+  const int64_t longest = u->row_stride == u->row_bytes ? u->new_rows : 1;
+  for (int64_t left = u->new_rows, row = start_of(u, head) % u->rows; left > 0;) {
+    const int64_t run = min_size(min_size(longest, left), u->rows - row);
+    __builtin_memcpy(to + row * u->row_bytes, from, run * u->row_bytes);
+    from += run * u->row_stride, left -= run, row = row + run == u->rows ? 0 : row + run;
+  }
+}
+
+int omep_update(omep_runtime *rt, const omep_update_args *u) {
+  const int64_t heads = u->sequences * u->heads, head_bytes = u->rows * u->row_bytes;
+  if (heads == 0 || head_bytes == 0) return OMEP_OK;
+  if (u->to != u->base) {
+    const int64_t cycles = min_size(head_bytes, PIECE_BYTES) / BYTES_PER_CYCLE;
+    omep_parallel(rt, copy_piece, u, heads * pieces_of(u), cycles + 20);
+  }
+  if (u->new_rows) {
+    omep_parallel(rt, write_rows, u, heads, u->new_rows * u->row_bytes / BYTES_PER_CYCLE + 20);
+  }
+  return OMEP_OK;
+}
