@@ -5,9 +5,10 @@ import pytest
 
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.lowering import GraphLowering
-from omep.compilers.embedded.pipeline import survey
+from omep.compilers.embedded.pipeline import stages, survey
 from omep.compilers.embedded.rewrites.widen_halves import widen_halves
 from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
 from omep.graph.model import DType, TensorType
 from omep.graph.onnx_io import from_model
 from omep.native.cpu import named_cpu
@@ -153,3 +154,25 @@ def test_a_node_between_two_regions_runs_on_ort(left):
     model = support.model(nodes, feed, "y")
     session = support.assert_matches_ort(model, feed, rtol=2e-3, exclude_ops=left, left=left)
     assert len(session.report().regions) == 2
+
+
+def test_weights_that_only_matmuls_and_gathers_read_stay_narrow():
+    *_, (_, program) = stages(from_model(encoder(F16, F16)), TARGET)
+    prepared = {buffer for step in program.preparation for buffer in step.writes()}
+    kept = prepared.intersection(buffer for step in program.steps for buffer in step.reads())
+    wide = [sym.product(buffer.sizes) for buffer in kept if buffer.dtype == DType.FLOAT32]
+    # The filters are widened, and they are smaller than either matrix.
+    assert max(wide, default=0) < 32 * 32
+
+
+def test_blocks_of_4_bits_with_half_scales():
+    x, scales = fed(random(3, 64).astype(F16)), (random(24, 2) / 16).astype(F16)
+    table, ms = support.integers(np.uint8, 24, 2, 16), {"domain": "com.microsoft"}
+    nibbles = support.integers(np.int8, 64, 24, bits=4).astype(ml_dtypes.int4)
+    blocks = {"block_size": 32, "bits": 4}
+    results = [
+        op("MatMulNBits", x, table, scales, K=64, N=24, **blocks, **ms),
+        op("GatherBlockQuantized", table.reshape(24, 32), fed(IDS // 2), scales, **blocks, **ms),
+        op("MatMul", x, op("DequantizeLinear", nibbles, scales.T, axis=0, block_size=32)),
+    ]
+    check(results, tolerance=1e-3, opset=21)
