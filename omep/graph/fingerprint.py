@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from omep.graph.model import Array, DType, Graph, is_small, is_structural
+from omep.graph.ties import tied_tables
 from omep.hashing import digest
 
 
@@ -36,7 +37,8 @@ def fingerprint(graph: Graph, *, with_weights: bool = False) -> Fingerprint:
     parts = (walk.wiring, walk.attributes, walk.types, walk.constants)
     wiring, attributes, types, constants = map(digest, parts)
     tuning_key = digest(wiring, attributes, types, constants)
-    constants = digest(constants, walk.zeros)
+    ties = [walk.numbers[table] for table in tied_tables(graph)]
+    constants = digest(constants, walk.zeros, ties)
     return Fingerprint(wiring, attributes, types, constants, tuple(walk.numbers), tuning_key)
 
 
