@@ -4,11 +4,13 @@ import math
 from html import escape
 
 from benchmarks.engines import TITLES
+from benchmarks.models import GenerationRow, Row
 from benchmarks.tables import geometric_mean, in_order
 from omep.report import counted
 
-_COLOURS = {"omep": "#1f6feb", "openvino": "#a8b1bb"}
-_LABELS, _PANEL, _GAP, _TOP, _ROW, _BAR = 200, 290, 50, 84, 34, 12
+_COLOURS = {"omep": "#1f6feb", "openvino": "#a8b1bb", "llama.cpp": "#e8994a"}
+_MEAN = "geometric mean"
+_LABELS, _PANEL, _GAP, _TOP, _ROW, _BAR = 220, 290, 50, 84, 34, 12
 
 
 def _text(x, y, words, style=""):
@@ -21,12 +23,16 @@ def _bar(x, y, width, colour):
 
 def _ratios(by_row):
     """By title, then by engine: the ratio, and whether the answers were right."""
-    lines = {
-        row.title: {e: (one["speedup"]["ratio"], one["right"]) for e, one in result.items()}
-        for row, result in in_order(by_row)
-    }
+    onnx, generation = (
+        {
+            row.title: {e: (one["speedup"]["ratio"], one["right"]) for e, one in result.items()}
+            for row, result in in_order(by_row, kind)
+        }
+        for kind in (Row, GenerationRow)
+    )
     means = {engine: geometric_mean(by_row, engine) for engine in _COLOURS}
-    return lines | {"geometric mean": {e: (mean, True) for e, mean in means.items() if mean}}
+    line = {engine: (mean, True) for engine, mean in means.items() if mean}
+    return onnx | ({_MEAN: line} if line else {}) | generation
 
 
 def _panel(left, threads, lines, titles, scale):
@@ -39,10 +45,10 @@ def _panel(left, threads, lines, titles, scale):
     )
     halo = 'font-size="11" stroke="#fff" stroke-width="3" paint-order="stroke"'
     for position, title in enumerate(titles):
-        for place, (engine, colour) in enumerate(_COLOURS.items()):
+        for engine, colour in _COLOURS.items():
             if engine in lines.get(title, {}):
                 ratio, right = lines[title][engine]
-                y = _TOP + position * _ROW + place * (_BAR + 1)
+                y = _TOP + position * _ROW + (engine != "omep") * (_BAR + 1)
                 yield _bar(left, y, ratio * scale, colour)
                 label = f"{ratio:.2f}×{'' if right else ' (answers differ)'}"
                 yield _text(left + ratio * scale + 4, y + 10, label, halo)
@@ -65,10 +71,11 @@ def chart(results):
         _text(16, 45, results["setting"]["CPU"], 'font-size="12" fill="#57606a"'),
     ]
     names = TITLES | {"omep": f"omep ({results['setting']['compiler']} compiler)"}
-    for x, (engine, colour) in zip((width - 330, width - 110), _COLOURS.items(), strict=True):
+    places = width - 420, width - 205, width - 100
+    for x, (engine, colour) in zip(places, _COLOURS.items(), strict=True):
         parts += [_bar(x, 15, _BAR, colour), _text(x + 18, 26, names[engine])]
     for position, title in enumerate(titles):
-        weight = 600 if position == len(titles) - 1 else 400
+        weight = 600 if title == _MEAN else 400
         style = f'text-anchor="end" font-weight="{weight}"'
         parts.append(_text(_LABELS - 10, _TOP + position * _ROW + 17, title, style))
     for place, (threads, lines) in enumerate(panels.items()):

@@ -15,7 +15,7 @@ from pathlib import Path
 import platformdirs
 
 from benchmarks.engines import Setup, open_engine
-from benchmarks.models import ROWS, obtain
+from benchmarks.models import ROWS, Row, obtain
 from omep.analysis.timing import format_time, race
 from omep.comparison.measures import relative_error
 from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
@@ -33,14 +33,15 @@ def _parse():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     folder = os.environ.get("OMEP_MODELS") or platformdirs.user_cache_dir("omep-benchmarks")
+    names = [name for name, row in ROWS.items() if isinstance(row, Row)]
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", default=["minilm", "resnet50"], help=", ".join(ROWS))
+    add("rows", nargs="*", metavar="ROW", default=["minilm", "resnet50"], help=", ".join(names))
     add("--models", type=Path, default=Path(folder), help="the models' folder, or $OMEP_MODELS")
     add("--threads", type=int, nargs="+", default=[1, 2])
     add("--seconds", type=float, default=4, help="for each engine; 0 only compiles and checks")
     add("--flags", action="append", default=[], help="also time onnx-mlir with these")
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
+    if unknown := set(args.rows) - set(names):
         parser.error(f"no row is named {min(unknown)}")
     return args
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnxruntime
 
-TITLES = {"ort": "ONNX Runtime", "omep": "omep", "openvino": "OpenVINO"}
+TITLES = {"ort": "ONNX Runtime", "omep": "omep", "openvino": "OpenVINO", "llama.cpp": "llama.cpp"}
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class Engine:
     run: Callable
     #: For omep: which compiler ran, and on how much of the model.
     placement: str = ""
+    #: For ORT: its session, whose answers the others must give.
+    session: object = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Setup:
 
 def _ort(path, setup):
     session = onnxruntime.InferenceSession(path, setup.session_options(), ["CPUExecutionProvider"])
-    return Engine(lambda feeds: session.run(None, feeds))
+    return Engine(lambda feeds: session.run(None, feeds), session=session)
 
 
 def _omep(path, setup):

@@ -35,19 +35,42 @@ def _from_wheel(requirement, pattern):
     return obtain
 
 
+def _call(module, function, *arguments):
+    """In a process of its own, so that its threads and memory stay out of the timings."""
+    call = f"import sys, benchmarks.{module} as m; m.{function}(*sys.argv[1:])"
+    root = Path(__file__).parent.parent
+    subprocess.run([sys.executable, "-c", call, *arguments], check=True, cwd=root)
+
+
 def _exported(function, *arguments):
+    return lambda path: _call("exports", function, *arguments, path)
+
+
+def _variant(function, model):
+    return lambda path: _call("variants", function, obtain(model, path.parent), path)
+
+
+def _built_for_genai(repository):
     def obtain(path):
-        # In a process of its own, so that torch's threads and memory stay out of the timings.
-        call = f"import sys, benchmarks.exports as e; e.{function}(*sys.argv[1:])"
-        root = Path(__file__).parent.parent
-        subprocess.run([sys.executable, "-c", call, *arguments, path], check=True, cwd=root)
+        with tempfile.TemporaryDirectory() as cache:
+            flags = ["-m", repository, "-o", path, "-p", "int4", "-e", "cpu", "-c", cache]
+            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+            # The model is public, and the builder would else insist on a login.
+            flags += ["--extra_options", "hf_token=false"]
+            subprocess.run([*builder, *flags], check=True, stdout=sys.stderr)
 
     return obtain
 
 
+#: Each is a folder, not one file.
+GENAI_SOURCES = {"smollm2-int4": _built_for_genai("HuggingFaceTB/SmolLM2-135M-Instruct")}
 SOURCES = {
     "minilm": _from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": _from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "minilm-nbits": _variant("four_bit", "minilm"),
+    "minilm-fp16": _variant("float16", "minilm"),
+    "minilm-fused": _variant("fused", "minilm"),
+    "minilm-fused-int8": _variant("eight_bit", "minilm-fused"),
     "whisper-encoder": _exported("whisper_encoder"),
     "distilgpt2": _exported("distilgpt2"),
     "distilgpt2-step": _exported("decoder_step", "distilbert/distilgpt2"),
@@ -57,12 +80,13 @@ SOURCES = {
     ),
     "ocr-detector": _from_wheel("rapidocr", "*det*.onnx"),
     "silero-vad": _from_wheel("silero-vad", "silero_vad.onnx"),
+    **GENAI_SOURCES,
 }
 
 
 def obtain(model, folder):
-    """The model's file, fetched or exported unless the folder has it."""
-    path = folder.resolve() / f"{model}.onnx"
+    """The model's path. It is fetched or exported unless the folder has it."""
+    path = folder.resolve() / (model if model in GENAI_SOURCES else f"{model}.onnx")
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial.onnx")
@@ -70,6 +94,7 @@ def obtain(model, folder):
             SOURCES[model](partial)
             partial.replace(path)
         finally:
+            shutil.rmtree(partial, ignore_errors=True)
             partial.unlink(missing_ok=True)
     return path
 
@@ -126,11 +151,21 @@ class Row:
     title: str
     model: str
     make_feeds: Callable
-    #: For a quantised model: the float model that judges every engine's answers.
+    #: For a model that rounds: the float32 model that judges every engine's answers.
     float_model: str | None = None
 
     def feeds(self):
         return self.make_feeds(np.random.default_rng(0))
+
+
+@dataclass(frozen=True)
+class GenerationRow:
+    name: str
+    title: str
+    model: str
+    prompt_tokens: int
+    #: Whether it times one token after the prompt, or the prompt itself.
+    generates: bool
 
 
 ROWS = {
@@ -139,6 +174,16 @@ ROWS = {
         Row("minilm", "MiniLM 8×128", "minilm", _sentences(8, 128)),
         Row("minilm-short", "MiniLM 1×16", "minilm", _sentences(1, 16)),
         Row("minilm-int8", "MiniLM int8 8×128", "minilm-int8", _sentences(8, 128), "minilm"),
+        Row("minilm-nbits", "MiniLM 4-bit 8×128", "minilm-nbits", _sentences(8, 128), "minilm"),
+        Row("minilm-fp16", "MiniLM float16 1×16", "minilm-fp16", _sentences(1, 16), "minilm"),
+        Row("minilm-fused", "MiniLM fused 8×128", "minilm-fused", _sentences(8, 128)),
+        Row(
+            "minilm-fused-int8",
+            "MiniLM fused int8 8×128",
+            "minilm-fused-int8",
+            _sentences(8, 128),
+            "minilm",
+        ),
         Row(
             "whisper-encoder",
             "whisper-tiny encoder",
@@ -151,5 +196,8 @@ ROWS = {
         Row("piper", "Piper, 100 phonemes", "piper", _phonemes),
         Row("ocr-detector", "RapidOCR detector 640×640", "ocr-detector", _page),
         Row("silero-vad", "Silero VAD, one chunk", "silero-vad", _chunk),
+        GenerationRow("smollm2-token", "SmolLM2, one token after 128", "smollm2-int4", 128, True),
+        GenerationRow("smollm2-long", "SmolLM2, one token after 2,048", "smollm2-int4", 2048, True),
+        GenerationRow("smollm2-prompt", "SmolLM2, a prompt of 128", "smollm2-int4", 128, False),
     )
 }

@@ -45,8 +45,11 @@ def peak_multiply_adds(threads):
 
 
 def _multiply_adds(op_type, inputs, outputs):
-    if op_type in ("MatMul", "MatMulInteger"):
+    if op_type in ("MatMul", "MatMulInteger", "MatMulNBits"):
         return math.prod(outputs[0]) * inputs[0][-1]
+    if op_type in ("Attention", "QAttention") and len(inputs[1]) == 2:
+        # ORT's own: the projection by its weights, then the scores and their sums.
+        return math.prod(inputs[0]) * (inputs[1][1] + 2 * inputs[0][1])
     if op_type == "Gemm":
         return math.prod(inputs[0]) * outputs[0][1]
     if op_type in ("Conv", "ConvInteger"):

@@ -1,6 +1,7 @@
 """One row's speed and answers, with every engine in the same run."""
 
 import functools
+import sys
 from dataclasses import asdict
 
 import numpy as np
@@ -8,13 +9,12 @@ import numpy as np
 from benchmarks.engines import open_engine
 from benchmarks.models import obtain
 from benchmarks.peak import model_multiply_adds, peak_multiply_adds
+from omep.analysis.baseline import Baseline
 from omep.analysis.timing import race
-from omep.comparison.measures import relative_error
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
-#: One rounding that falls the other way changes all that follows in a quantised model, so equally
+#: One rounding that falls the other way changes all that follows in a quantized model, so equally
 #: good engines lie at slightly different distances from the float model.
-QUANTISED_MARGIN = 1.1
+ROUNDING_MARGIN = 1.1
 
 
 def _distance(got, want):
@@ -22,14 +22,30 @@ def _distance(got, want):
     return float(np.linalg.norm(got[0] - want[0]) / np.linalg.norm(want[0]))
 
 
-def _judge(row, folder, setup, answers):
-    """Each engine's error, and the most that is allowed."""
+def _judge(row, folder, setup, engines):
+    """For each engine, its error and whether that is allowed."""
+    feeds = row.feeds()
+    answers = {name: [np.array(one) for one in e.run(feeds)] for name, e in engines.items()}
     if row.float_model is None:
-        errors = {name: relative_error(got, answers["ort"]) for name, got in answers.items()}
-        return errors, TOLERANCE[setup.options.get("precision", "fp32")]
-    exact = open_engine("ort", obtain(row.float_model, folder), setup).run(row.feeds())
+        precision = setup.options.get("precision", "fp32")
+        baseline = Baseline(obtain(row.model, folder), engines["ort"].session, feeds, precision)
+        verdicts = {name: baseline.judge(got) for name, got in answers.items()}
+        return {name: (one.error, not one.difference) for name, one in verdicts.items()}
+    exact = open_engine("ort", obtain(row.float_model, folder), setup).run(feeds)
     errors = {name: _distance(got, exact) for name, got in answers.items()}
-    return errors, QUANTISED_MARGIN * errors["ort"]
+    return {name: (e, e <= ROUNDING_MARGIN * errors["ort"]) for name, e in errors.items()}
+
+
+def _open_engines(names, path, setup):
+    engines = {}
+    for name in names:
+        try:
+            engines[name] = open_engine(name, path, setup)
+        except Exception as error:
+            if name != "openvino":
+                raise
+            print(f"OpenVINO cannot open {path.name}: {error}"[:300], file=sys.stderr)
+    return engines
 
 
 @functools.cache
@@ -39,9 +55,8 @@ def _work(row, path):
 
 def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
     path, feeds = obtain(row.model, folder), row.feeds()
-    engines = {name: open_engine(name, path, setup) for name in engine_names}
-    answers = {name: [np.array(one) for one in e.run(feeds)] for name, e in engines.items()}
-    errors, allowed = _judge(row, folder, setup, answers)
+    engines = _open_engines(engine_names, path, setup)
+    verdicts = _judge(row, folder, setup, engines)
     runs = {name: functools.partial(engine.run, feeds) for name, engine in engines.items()}
     timings = race(runs, seconds, pause=setup.threads > 1)
     results = {}
@@ -49,8 +64,8 @@ def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
         results[name] = {
             "seconds": timing.seconds,
             "speedup": asdict(timing.speedup_over(timings["ort"])),
-            "error": errors[name],
-            "right": errors[name] <= allowed,
+            "error": verdicts[name][0],
+            "right": verdicts[name][1],
             "placement": engines[name].placement,
         }
         if with_peak:

@@ -7,10 +7,11 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.engines import Setup, open_engine
-from benchmarks.models import ROWS
+from benchmarks.models import ROWS, GenerationRow
 
 
 def measure_startup(engine, row, path, setup):
@@ -36,12 +37,19 @@ def _megabytes(field):
 
 
 def _main(engine, row, path, setup):
-    feeds = ROWS[row].feeds()
+    row, setup = ROWS[row], Setup(**json.loads(setup))
+    open_model, prepare = open_engine, lambda opened: partial(opened.run, row.feeds())
+    if isinstance(row, GenerationRow):
+        from benchmarks import generation
+
+        open_model = generation.open_language_model
+        prepare = partial(generation.work_of, row, folder=path)
     started = time.perf_counter()
-    opened = open_engine(engine, path, Setup(**json.loads(setup)))
+    opened = open_model(engine, path, setup)
     seconds = time.perf_counter() - started
+    run = prepare(opened)
     for _ in range(3):
-        opened.run(feeds)
+        run()
     memory = {"memory_mb": _megabytes("VmRSS"), "peak_memory_mb": _megabytes("VmHWM")}
     print(json.dumps({"start_seconds": seconds, **memory}))
 

@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.engines import TITLES
-from benchmarks.models import ROWS
+from benchmarks.models import ROWS, GenerationRow, Row
 from omep.analysis.timing import Speedup, format_time
 from omep.report import counted
 
@@ -13,13 +13,17 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def in_order(by_row):
-    return [(row, by_row[name]) for name, row in ROWS.items() if name in by_row]
+def in_order(by_row, kind=object):
+    rows = (row for row in ROWS.values() if isinstance(row, kind))
+    return [(row, by_row[row.name]) for row in rows if row.name in by_row]
 
 
 def geometric_mean(by_row, engine):
-    ratios = [result[engine]["speedup"]["ratio"] for result in by_row.values() if engine in result]
-    return statistics.geometric_mean(ratios) if len(ratios) == len(by_row) else None
+    """Of the ONNX rows that every engine ran, so that two engines' means can be compared."""
+    results = [result for _, result in in_order(by_row, Row)]
+    engines = {engine}.union(*results)
+    ratios = [result[engine]["speedup"]["ratio"] for result in results if result.keys() == engines]
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def _speedup(result, engine):
@@ -33,7 +37,7 @@ def _each(result, field, form):
     return " / ".join(format(result[name][field], form) for name in engines)
 
 
-def speed_table(threads, by_row):
+def _onnx_table(by_row):
     header = ["model", "ORT", "omep", "omep over ORT", "OpenVINO over ORT"]
     header += ["share of FMA peak", "omep's error"]
     rows = [
@@ -44,20 +48,39 @@ def speed_table(threads, by_row):
             _each(result, "share_of_peak", ".0%"),
             _error(row, result),
         ]
-        for row, result in in_order(by_row)
+        for row, result in in_order(by_row, Row)
     ]
     means = [geometric_mean(by_row, engine) for engine in ("omep", "openvino")]
     rows.append(["geometric mean", "", "", *(f"{m:.2f}×" if m else "" for m in means), "", ""])
+    return _table(header, rows)
+
+
+def _generation_table(by_row):
+    header = ["model", "tokens a second", "omep over ORT", "llama.cpp over ORT", "loss"]
+    rows = []
+    for row, result in in_order(by_row, GenerationRow):
+        tokens = 1 if row.generates else row.prompt_tokens
+        rates = {name: {"rate": tokens / one["seconds"]} for name, one in result.items()}
+        speedups = (_speedup(result, engine) for engine in ("omep", "llama.cpp"))
+        rows.append(
+            [row.title, _each(rates, "rate", ".0f"), *speedups, _each(result, "loss", ".3f")]
+        )
+    return _table(header, rows)
+
+
+def speed_tables(threads, by_row):
+    makers = {Row: _onnx_table, GenerationRow: _generation_table}
+    tables = "\n\n".join(make(by_row) for kind, make in makers.items() if in_order(by_row, kind))
     wrong = any(not one["right"] for result in by_row.values() for one in result.values())
     footnote = "\n\n† Its answers are further off than the benchmark allows." if wrong else ""
-    return f"### {counted(int(threads), 'thread')}\n\n{_table(header, rows)}{footnote}"
+    return f"### {counted(int(threads), 'thread')}\n\n{tables}{footnote}"
 
 
 def _error(row, result):
     if "omep" not in result:
         return ""
     if row.float_model:
-        return f"{result['omep']['error']:.3f} from float (ORT: {result['ort']['error']:.3f})"
+        return f"{result['omep']['error']:.3g} from float (ORT: {result['ort']['error']:.3g})"
     return f"{result['omep']['error']:.0e}"
 
 
@@ -79,8 +102,11 @@ def placement_table(by_row):
 
 def markdown(results):
     setting = "; ".join(f"{name}: {value}" for name, value in results["setting"].items())
-    blocks = [f"{setting}. Several figures in a cell are for {' / '.join(TITLES.values())}."]
-    blocks += [speed_table(threads, by_row) for threads, by_row in sorted(results["speed"].items())]
+    order = " / ".join(TITLES.values())
+    blocks = [f"{setting}. Several figures in a cell are for those of {order} that ran."]
+    blocks += [
+        speed_tables(threads, by_row) for threads, by_row in sorted(results["speed"].items())
+    ]
     if results["startup"]:
         blocks.append(startup_table(results["startup"]))
     if results["speed"]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from omep.comparison.rounding import graphs_in
+from omep.errors import InputError
 
+GENAI_CONFIG = "genai_config.json"
 #: What people have in place of a model or its weights, by how the file begins.
 _IMPOSTORS = {
     rb"(\xef\xbb\xbf)?version https://git-lfs": (
@@ -26,6 +31,45 @@ _IMPOSTORS = {
 }
 #: A model's first field is the version of its format.
 _ONNX_START = re.compile(rb"\x08[\x01-\x1f]")
+
+
+@dataclass(frozen=True)
+class GenaiConfig:
+    """What the commands need of a folder of onnxruntime-genai."""
+
+    path: Path
+    decoder: Path
+    context_length: int
+    vocab_size: int
+    #: The decoder's names for these.
+    input_ids: str
+    attention_mask: str
+    logits: str
+
+    @classmethod
+    def read(cls, path: Path) -> GenaiConfig:
+        try:
+            model = json.loads(path.read_bytes())["model"]
+            decoder = model["decoder"]
+            names = {**decoder.get("inputs", {}), **decoder.get("outputs", {})}
+            return cls(
+                path,
+                path.parent / decoder["filename"],
+                int(model["context_length"]),
+                int(model["vocab_size"]),
+                *(names.get(role, role) for role in ("input_ids", "attention_mask", "logits")),
+            )
+        except KeyError as error:
+            raise InputError(f"{path} has no entry {error}") from error
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(_impostor(path) or f"cannot read {path}: {error}") from error
+
+
+def companions(path: Path) -> list[str]:
+    """The files that this one names, relative to its folder."""
+    if path.name == GENAI_CONFIG:
+        return [os.path.relpath(GenaiConfig.read(path).decoder, path.parent)]
+    return list(external_files(path))
 
 
 def _parse(path: Path) -> onnx.ModelProto | None:
@@ -70,6 +114,8 @@ def _impostor(path: Path) -> str | None:
 
 def diagnose(path: Path) -> str | None:
     """Why the files hold no whole model, if they do not."""
+    if not path.is_file():
+        return f"there is no file {path}"
     if words := _impostor(path):
         return words
     start, model = _start(path), _parse(path)

@@ -11,24 +11,42 @@ from typing import Any
 import onnxruntime
 
 from omep.analysis import hub
-from omep.analysis.model_files import diagnose, external_files
+from omep.analysis.model_files import GENAI_CONFIG, GenaiConfig, companions, diagnose
 from omep.errors import InputError, OmepError
 from omep.options import PROVIDER_NAME
 from omep.session.inference_session import InferenceSession
 
 
 def resolve_model(text: str) -> Path:
-    """A file, or the name of one on Hugging Face, which is downloaded once."""
+    """The ONNX file that the text names. For a folder of onnxruntime-genai, it is the decoder."""
+    found = locate(text)
+    return found.decoder if isinstance(found, GenaiConfig) else found
+
+
+def locate(text: str) -> Path | GenaiConfig:
+    path = _file(text)
+    if path.name != GENAI_CONFIG:
+        return path
+    config = GenaiConfig.read(path)
+    if not config.decoder.is_file():
+        raise InputError(f"{path} names the model {config.decoder}, which is missing")
+    return config
+
+
+def _file(text: str) -> Path:
+    """One on Hugging Face is downloaded once."""
     if text.startswith(hub.PREFIX):
         try:
-            return hub.download(text, external_files)
+            return hub.download(text, companions)
         except InputError:
             raise
         except Exception as error:  # The hub's client raises those of its HTTP library too.
             raise InputError(f"cannot download {text}: {one_line(error)}") from error
     path = Path(text)
+    if (path / GENAI_CONFIG).is_file():
+        return path / GENAI_CONFIG
     if path.is_dir():
-        raise InputError(f"{text} is a folder; name the model's file")
+        raise InputError(f"{text} is a folder with no {GENAI_CONFIG}; name the model's file")
     if not path.is_file():
         raise InputError(f"there is no file {text}")
     return path

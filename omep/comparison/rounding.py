@@ -113,9 +113,10 @@ class Referee:
         self, actual: Sequence[Any], expected: Sequence[Any], feeds: Mapping[str, Array]
     ) -> str | None:
         """How the first output that is wrong differs, or ``None``."""
-        return disagreement(actual, expected, self.tolerance, self._nudged_answers(feeds))
+        return disagreement(actual, expected, self.tolerance, self.nudged_answers(feeds))
 
-    def _nudged_answers(self, feeds: Mapping[str, Array]) -> Iterator[Sequence[Any]]:
+    def nudged_answers(self, feeds: Mapping[str, Array]) -> Iterator[Sequence[Any]]:
+        """ORT's outputs when the roundings fall other ways; none if nothing rounds."""
         for _ in range(_DRAWS if self._nudged_model else 0):
             try:
                 yield self._session.run(None, feeds)
