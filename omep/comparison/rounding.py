@@ -8,20 +8,23 @@ of the model gets a little noise before each rounding, and its answers set the s
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from omep.comparison.measures import TOLERANCE, disagreement
 from omep.graph.model import Array
 
 #: The most runs of the nudged copy for one comparison. A right answer seldom needs a second.
 _DRAWS = 8
+#: From this opset on, ORT has no kernel for RandomUniformLike.
+_NO_RANDOM_KERNELS = 22
 
 #: The nudges, as shares of each value. Where both engines round the same values to the same steps,
 #: a nudge only has to tip those that lie near a half. Where they round differently, or only one
@@ -73,24 +76,45 @@ def _nudge_for(node: onnx.NodeProto, dequantized: set[str], half: float) -> tupl
     return 0, half if node.op_type in _MATMULS else 0.0
 
 
-def _insert_nudges(graphs: Sequence[onnx.GraphProto], half: float) -> bool:
-    """Multiply what each rounding reads by fresh noise around 1. False if nothing rounds."""
+def _nudge(value: str, size: float, seed: int, opset: int) -> list[onnx.NodeProto]:
+    """Nodes that multiply each element by fresh noise around 1. The last has the result."""
+    nodes: list[onnx.NodeProto] = []
+
+    def add(op_type: str, *inputs: str, **attributes: Any) -> str:
+        output = f"omep/nudge/{seed}/{len(nodes)}"
+        nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    if opset < _NO_RANDOM_KERNELS:
+        noise = add("RandomUniformLike", value, low=1 - size, high=1 + size, seed=float(seed))
+    else:
+        # Dropout makes each element 0 or twice itself, which gives noise of the same variance.
+        step = np.array([size / math.sqrt(3)], np.float32)
+        steps = add("ConstantOfShape", add("Shape", value), value=numpy_helper.from_array(step))
+        training = add("Constant", value=numpy_helper.from_array(np.array(True)))
+        twice_or_not = add("Dropout", steps, add("Constant", value_float=0.5), training, seed=seed)
+        noise = add("Add", twice_or_not, add("Constant", value_float=float(1 - step[0])))
+        noise = add("CastLike", noise, value)
+    add("Mul", value, noise)
+    return nodes
+
+
+def _insert_nudges(graphs: Sequence[onnx.GraphProto], half: float, opset: int) -> bool:
+    """Nudge what each rounding reads. False if nothing rounds."""
     nodes = (node for graph in graphs for node in graph.node)
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    seeds = itertools.count()
+    count = 0
     for graph in graphs:
         for index in reversed(range(len(graph.node))):
             node = graph.node[index]
             position, size = _nudge_for(node, dequantized, half)
             if size:
-                value, seed = node.input[position], next(seeds)
-                noise, nudged = f"omep/noise/{seed}", f"omep/nudged/{seed}"
-                node.input[position] = nudged
-                span: dict[str, Any] = {"low": 1 - size, "high": 1 + size, "seed": seed + 1.0}
-                draw = helper.make_node("RandomUniformLike", [value], [noise], **span)
-                graph.node.insert(index, helper.make_node("Mul", [value, noise], [nudged]))
-                graph.node.insert(index, draw)
-    return next(seeds) > 0
+                count += 1
+                added = _nudge(node.input[position], size, count, opset)
+                node.input[position] = added[-1].output[0]
+                for one in reversed(added):
+                    graph.node.insert(index, one)
+    return count > 0
 
 
 class Referee:
@@ -104,23 +128,27 @@ class Referee:
             types.add(TensorProto.BFLOAT16)
         halves = [limits for dtype, limits in _HALVES.items() if dtype in types]
         self.tolerance, half = max(halves, default=(TOLERANCE, 0.0))
-        self._nudged_model = model if _insert_nudges(graphs, half) else None
-        if self._nudged_model and all(opset.domain for opset in model.opset_import):
+        if all(one.domain not in ("", "ai.onnx") for one in model.opset_import):
             model.opset_import.append(helper.make_opsetid("", 17))
+        opset = max(one.version for one in model.opset_import if one.domain in ("", "ai.onnx"))
+        self._nudged_model = model if _insert_nudges(graphs, half, opset) else None
         self._folder = folder
+        self._failure = ""
 
     def disagreement(
         self, actual: Sequence[Any], expected: Sequence[Any], feeds: Mapping[str, Array]
     ) -> str | None:
         """How the first output that is wrong differs, or ``None``."""
-        return disagreement(actual, expected, self.tolerance, self.nudged_answers(feeds))
+        words = disagreement(actual, expected, self.tolerance, self.nudged_answers(feeds))
+        return words and words + self._failure
 
     def nudged_answers(self, feeds: Mapping[str, Array]) -> Iterator[Sequence[Any]]:
         """ORT's outputs when the roundings fall other ways; none if nothing rounds."""
         for _ in range(_DRAWS if self._nudged_model else 0):
             try:
                 yield self._session.run(None, feeds)
-            except Exception:  # A copy that ORT rejects excuses nothing.
+            except Exception as error:  # ORT's errors have no common base.
+                self._failure = f" (the noise of its roundings could not be measured: {error})"
                 return
 
     @functools.cached_property
@@ -134,4 +162,6 @@ class Referee:
             key = "session.model_external_initializers_file_folder_path"
             settings.add_session_config_entry(key, str(self._folder))
         model = self._nudged_model.SerializeToString()
-        return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            model, settings, ["CPUExecutionProvider"], disabled_optimizers=["EliminateDropout"]
+        )

@@ -57,13 +57,14 @@ def narrowed(dtype):
     return layer
 
 
-def stack(layer, depth):
+def stack(layer, depth, opset=18):
     nodes, constants = [], {"gain": np.ones(WIDTH, np.float32)}
     for i in range(depth):
         more, weights = layer(i)
         nodes += [*more, node("LayerNormalization", f"y{i} gain", f"x{i + 1}")]
         constants |= weights
-    return support.model(nodes, {"x0": ["n", WIDTH]}, {f"x{depth}": ["n", WIDTH]}, constants)
+    shape = ["n", WIDTH]
+    return support.model(nodes, {"x0": shape}, {f"x{depth}": shape}, constants, opset)
 
 
 def run(model, feeds=FEEDS):
@@ -89,8 +90,11 @@ def faults(y):
     ],
     ids=["dynamic", "static", "4-bit", "float16", "bfloat16", "precision=bf16"],
 )
-def test_other_roundings_pass_and_faults_do_not(layer, twin, precision):
-    expected, referee = run(stack(layer, 12)), Referee(stack(layer, 12), precision)
+@pytest.mark.parametrize("opset", [18, 23])
+def test_other_roundings_pass_and_faults_do_not(layer, twin, precision, opset):
+    expected, referee = run(stack(layer, 12)), Referee(stack(layer, 12, opset), precision)
+    first, second, *_ = referee.nudged_answers(FEEDS)
+    assert relative_error(first, second) > 0
     (got,) = run(stack(twin, 12), {"x0": FEEDS["x0"] + 1e-4 * support.random(48, WIDTH, seed=1)})
     assert relative_error([got], expected) > TOLERANCE / 2
     assert referee.disagreement([got], expected, FEEDS) is None
