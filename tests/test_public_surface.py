@@ -49,9 +49,11 @@ TORCH = {
     "ONNXMLIRTorch": "module options keywords",
     "create_compiled_model": "model backend target_opset use_dynamic verbose enable_pattern "
     "disable_pattern return_storage rename_inputs dump_prefix dump_patterns optimize "
-    "ort_optimize use_fused_aten_ops",
-    "explain": "format sort_by",
-    "explain_context": "format sort_by export_to",
+    "ort_optimize use_fused_aten_ops processor order_algorithm",
+    "clear_metrics": "",
+    "get_fused_aten_ops_dispatcher": "",
+    "explain": "format sort_by detailed",
+    "explain_context": "format sort_by export_to detailed",
     "init_aten_op_executor": "",
     "intercept_forward": "module",
     "onnxmlir_backend": "graph_module example_inputs options mode",

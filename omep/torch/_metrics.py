@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from omep.errors import OptionError
 from omep.native.cache import open_cache
-from omep.report import Report, counted, format_table, merge_reports, printable
+from omep.report import Report, merge_reports
 from omep.torch import config
 from omep.torch._settings import chosen_cache_dir
+from omep.torch._tables import render
 
 _FORMATS = ("table", "dict", "json")
 _SORT_KEYS = {
@@ -61,10 +61,13 @@ class _Tally:
 class Metrics:
     """The calls of one ``explain_context`` block. ``str()`` gives the table."""
 
-    def __init__(self, format: str = "table", sort_by: str = "time") -> None:
+    def __init__(
+        self, format: str = "table", sort_by: str = "time", detailed: bool = False
+    ) -> None:
         _check_choices(format, sort_by)
         self._format = format
         self._sort_by = sort_by
+        self._detailed = detailed
         self._tallies: dict[GraphFacts, _Tally] = {}
 
     @property
@@ -75,10 +78,10 @@ class Metrics:
     @property
     def result(self) -> Any:
         """The figures so far, in the format that was asked for."""
-        return _render(self.data, self._format)
+        return render(self.data, self._format, self._detailed)
 
     def __str__(self) -> str:
-        return _table(self.data)
+        return str(render(self.data, "table", self._detailed))
 
     def _data(self, sort_by: str) -> dict[str, Any]:
         same_graph: dict[tuple[str, str], list[tuple[GraphFacts, _Tally]]] = {}
@@ -94,12 +97,14 @@ class Metrics:
             graphs.sort(key=lambda graph: graph[column], reverse=True)
         calls = sum(graph["calls"] for graph in graphs)
         hits = sum(graph["cache_hits"] for graph in graphs)
+        fallbacks = sum(entry["count"] for graph in graphs for entry in graph["fallbacks"])
         summary = {
             "total_inference_calls": calls,
             "total_cache_hits": hits,
             "unique_graphs": len(graphs),
             "cache_hit_rate": hits / calls if calls else 0.0,
-            "eager_fallbacks": sum(f["count"] for graph in graphs for f in graph["fallbacks"]),
+            "eager_fallbacks": fallbacks,
+            "total_eager_fallbacks": fallbacks,
             "cache_dir": str(folder or open_cache(None).root.parent),
         }
         return {"summary": summary, "graphs": graphs}
@@ -125,13 +130,28 @@ def count_fallback(facts: GraphFacts, what: str, reason: str) -> None:
             tally.fallbacks[what, reason] += 1
 
 
-def explain(format: str = "table", sort_by: str = "time") -> Any:
-    """The calls made while ``config.enable_explain`` was on, as a table, a dict or JSON."""
+def explain(format: str = "table", sort_by: str = "time", detailed: bool = False) -> Any:
+    """The calls made while ``config.enable_explain`` was on, as a table, a dict or JSON.
+
+    ``detailed`` adds what each graph compiled to the table. The other formats always have that.
+    """
+    # onnx-mlir's package takes the last two in the other order.
+    if isinstance(sort_by, bool):
+        sort_by, detailed = detailed or "time", sort_by
     _check_choices(format, sort_by)
     data = _process_wide._data(sort_by)
-    if format == "table" and not data["graphs"] and not config.enable_explain:
-        return "No calls were recorded. Set omep.torch.config.enable_explain = True first."
-    return _render(data, format)
+    if format != "table" or data["graphs"]:
+        return render(data, format, detailed)
+    if config.enable_explain:
+        return f"No metrics have been collected yet.\n{render(data, format, detailed)}"
+    return "explain() is not enabled. Set omep.torch.config.enable_explain = True first."
+
+
+def clear_metrics() -> None:
+    """Forget the calls that ``explain()`` would report, and those of the blocks that are open."""
+    with _lock:
+        for metrics in (_process_wide, *watchers):
+            metrics._tallies.clear()
 
 
 @contextlib.contextmanager
@@ -139,13 +159,14 @@ def explain_context(
     format: str = "table",
     sort_by: str = "time",
     export_to: str | os.PathLike[str] | None = None,
+    detailed: bool = False,
 ) -> Iterator[Metrics]:
     """Record the calls in a block, on all threads.
 
     At its end the figures go to ``export_to``: as JSON, or as the table if that is the format
     and the name does not end in ``.json``.
     """
-    metrics = Metrics(format, sort_by)
+    metrics = Metrics(format, sort_by, detailed)
     path = Path(export_to).absolute() if export_to is not None else None
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -160,7 +181,8 @@ def explain_context(
             watchers.remove(metrics)
         if path:
             as_table = format == "table" and path.suffix.lower() != ".json"
-            path.write_text(_render(metrics.data, "table" if as_table else "json") + "\n", "utf-8")
+            text = render(metrics.data, "table" if as_table else "json", detailed)
+            path.write_text(text + "\n", "utf-8")
 
 
 def _tallies(facts: GraphFacts) -> list[_Tally]:
@@ -209,64 +231,6 @@ def _reasons(counts: Counter[tuple[str, str]]) -> list[dict[str, Any]]:
         {"operator": operator, "reason": reason, "count": count}
         for (operator, reason), count in counts.most_common()
     ]
-
-
-def _render(data: dict[str, Any], format: str) -> Any:
-    if format == "dict":
-        return data
-    return json.dumps(data, indent=2) if format == "json" else _table(data)
-
-
-def _table(data: dict[str, Any]) -> str:
-    summary, graphs = data["summary"], data["graphs"]
-    heading = (
-        f"{counted(summary['total_inference_calls'], 'call')} "
-        f"of {counted(summary['unique_graphs'], 'graph')}, "
-        f"{counted(summary['total_cache_hits'], 'cache hit')} ({summary['cache_hit_rate']:.0%}), "
-        f"{counted(summary['eager_fallbacks'], 'eager fallback')}\n"
-        f"Cache: {printable(summary['cache_dir'])}"
-    )
-    header = (
-        "graph",
-        "kind",
-        "calls",
-        "hits",
-        "compile s",
-        "mean ms",
-        "total s",
-        "share",
-        "run by",
-    )
-    rows = [
-        (
-            graph["graph"],
-            graph["kind"],
-            str(graph["calls"]),
-            str(graph["cache_hits"]),
-            f"{graph['compile_seconds']:.2f}",
-            f"{graph['mean_ms']:.3f}",
-            f"{graph['total_seconds']:.3f}",
-            f"{graph['share']:.0%}",
-            ", ".join(graph["run_by"]),
-        )
-        for graph in graphs
-    ]
-    blocks = [
-        heading,
-        format_table(header, rows),
-        _reason_table(graphs, "fallbacks", "ran in torch"),
-        _reason_table(graphs, "left_on_ort", "left on ONNX Runtime"),
-    ]
-    return "\n\n".join(block for block in blocks if block)
-
-
-def _reason_table(graphs: Iterable[dict[str, Any]], column: str, title: str) -> str:
-    rows = [
-        (graph["graph"], entry["operator"], str(entry["count"]), entry["reason"])
-        for graph in graphs
-        for entry in graph[column]
-    ]
-    return format_table(("graph", title, "count", "reason"), rows)
 
 
 _process_wide = Metrics()

@@ -18,8 +18,8 @@ from omep.torch import config
 CPU_PROVIDER = "CPUExecutionProvider"
 #: The first opset with Gelu.
 DEFAULT_OPSET = 20
-#: torch's exporter writes 18, and onnxscript converts upwards from there.
-OPSETS = range(18, 26)
+#: torch's exporter writes 18, from which ONNX's converters lead to these.
+OPSETS = range(17, 26)
 
 _BRIDGE_OPTIONS = ("providers", "target_opset", "freeze", "use_fused_aten_ops")
 _Pairs = tuple[tuple[str, str], ...]
@@ -68,6 +68,9 @@ def chosen_cache_dir() -> Path | None:
 
 def parse_settings(options: Mapping[str, Any] | None) -> Settings:
     given = dict(options or {})
+    # onnx-mlir's package has this name for the option.
+    if image := given.pop("compiler_image_name", None):
+        given["compiler_image"] = given.get("compiler_image") or image
     _check_names(given)
     own = {name: given.pop(name, None) for name in _BRIDGE_OPTIONS}
     if given.get("cache_dir") is None:

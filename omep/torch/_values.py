@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
 #: ONNX Runtime has few CPU kernels for other types, and none that beats torch's.
-COMPILED_DTYPES = frozenset(
-    {torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+COMPILED_DTYPES = (
+    frozenset(
+        {torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+    )
+    | HALF_DTYPES
 )
 SCALAR_TYPES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -38,6 +43,12 @@ def expression(size: Any) -> Any:
         return size
     formula = size.node.expr
     return int(formula) if formula.is_Integer else formula
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def formula_text(formula: Any) -> str:
+    """A size as text. sympy prints slowly, and a graph has few distinct sizes."""
+    return str(formula)
 
 
 def shape_of(value: fx.Node | torch.Tensor) -> list[Any]:

@@ -1,6 +1,7 @@
 """Runs torch's own OpInfo and ModuleInfo cases through the backend, beside eager mode."""
 
 import copy
+import itertools
 import random
 import warnings
 from dataclasses import dataclass
@@ -23,10 +24,8 @@ UNDEFINED = {
     "resize_",
     "resize_as_",
 }
-EXTREMES = {
-    torch.float32: [torch.nan, torch.inf, -torch.inf, 0.0, 200.0, -200.0],
-    torch.int64: [2**55 + 1, -(2**55) - 3, 0, 2**31 + 1, -(2**32) + 5],
-}
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+LONG_INPUT = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,11 @@ class Outcome:
     detail: str = ""
 
 
-def operators(dtype):
+def operators(dtypes):
     return {
         info.full_name: info
         for info in op_db
-        if info.supports_dtype(dtype, "cpu") and info.name not in UNDEFINED
+        if info.name not in UNDEFINED and any(info.supports_dtype(d, "cpu") for d in dtypes)
     }
 
 
@@ -50,16 +49,23 @@ def modules():
     return {info.name: info for info in module_db if not info.is_lazy}
 
 
-def check_operator(info, dtype, options, most_samples, seed=0, dynamic=False, extremes=False):
-    gradients = dtype.is_floating_point and info.supports_autograd and not extremes
-    gradients = gradients and dtype in info.supported_backward_dtypes("cpu")
-    samples = _pick(info.sample_inputs("cpu", dtype, requires_grad=gradients), most_samples, seed)
-    if extremes and info.name.startswith("linalg."):
-        return Outcome("skipped", detail="LAPACK can crash on NaN")
-    if extremes:
-        for sample in samples:
-            sample.input = pytree.tree_map_only(torch.Tensor, _with_extremes, sample.input)
-    calls = [(info.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+def check_operator(info, dtypes, options, most_samples, seed=0, dynamic=False, inputs=("plain",)):
+    """``inputs`` are keys of ``INPUTS``. Each of them, for each type, gets its own samples."""
+    if inputs != ("plain",) and info.name.startswith(("linalg.", "gcd", "lcm")):
+        return Outcome("skipped", detail="eager mode can crash on NaN or the lowest integer")
+    calls = []
+    for turn, (dtype, kind) in enumerate(itertools.product(dtypes, inputs)):
+        if not info.supports_dtype(dtype, "cpu"):
+            continue
+        gradients = dtype.is_floating_point and info.supports_autograd and kind == "plain"
+        gradients = gradients and dtype in info.supported_backward_dtypes("cpu")
+        samples = info.sample_inputs("cpu", dtype, requires_grad=gradients)
+        if kind != "plain":
+            samples = [s for s in samples if _largest(s.input) > 1]
+        for sample in _pick(samples, most_samples, seed + turn):
+            call = info.op, INPUTS[kind]((sample.input, *sample.args)), sample.kwargs
+            if kind == "plain" or _runs_in_eager_mode(call):
+                calls.append(call)
     return _check(calls, options, dynamic)
 
 
@@ -76,14 +82,82 @@ def check_module(info, training, options, most_samples, seed=0, dynamic=False):
     return _check(calls, options, dynamic)
 
 
-def _with_extremes(tensor):
-    """NaN, infinities and zero, or integers too long for a float, in a few places."""
-    if tensor.layout != torch.strided or tensor.dtype not in EXTREMES:
-        return tensor
-    flat, values = tensor.flatten().clone(), EXTREMES[tensor.dtype]
-    places = random.Random(0).sample(range(len(flat)), min(len(flat), len(values)))
+def _largest(nest):
+    return max((x.numel() for x in pytree.tree_leaves(nest) if torch.is_tensor(x)), default=0)
+
+
+def _runs_in_eager_mode(call):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            _observe(_call_all, [call])
+        except Exception:
+            return False
+    return True
+
+
+def _on_operands(change):
+    """Changes the first argument, and the others that have its shape and type."""
+
+    def apply(args):
+        like = next(x for x in pytree.tree_leaves(args[0]) if torch.is_tensor(x))
+        seeds = itertools.count()
+
+        def visit(x):
+            alike = (x.shape, x.dtype, x.layout) == (like.shape, like.dtype, torch.strided)
+            return change(x, random.Random(next(seeds))) if alike and x.dim() else x
+
+        return pytree.tree_map_only(torch.Tensor, visit, args)
+
+    return apply
+
+
+def _extreme_values(dtype):
+    if dtype.is_floating_point:
+        return [torch.nan, torch.inf, -torch.inf, 0.0, 200.0, -200.0]
+    if dtype == torch.bool:
+        return [True, False]
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return [low, high, high - 1, low + 1, high // 2 + 2, high // 256 + 2]
+
+
+def _with_extremes(tensor, chance):
+    """NaN, infinities and zero, or the ends of an integer type, in a few places."""
+    flat, values = tensor.flatten().clone(), _extreme_values(tensor.dtype)
+    places = chance.sample(range(len(flat)), min(len(flat), len(values)))
     flat[places] = torch.tensor(values[: len(places)], dtype=tensor.dtype)
     return flat.view(tensor.shape)
+
+
+def _saturated(tensor, chance):
+    """The lowest value in the first half, so that it fills whole rows and windows."""
+    flat = tensor.flatten().clone()
+    lowest = -torch.inf if tensor.is_floating_point() else _extreme_values(tensor.dtype)[0]
+    flat[: (len(flat) + 1) // 2] = lowest
+    return flat.view(tensor.shape)
+
+
+def _strided(tensor, chance):
+    """The same values, with the axes in reverse order, gaps between them, and an offset."""
+    reverse = list(reversed(range(tensor.dim())))
+    storage = tensor.new_zeros([2 * size + 1 for size in tensor.permute(reverse).shape])
+    return storage[(slice(1, None, 2),) * tensor.dim()].permute(reverse).copy_(tensor)
+
+
+def _long(tensor, chance):
+    """A long first or last axis, of values so alike that rounding errors add up."""
+    repeats = [1] * tensor.dim()
+    repeats[-(tensor.numel() % 2)] = LONG_INPUT // max(tensor.numel(), 1)
+    return (tensor.abs() if tensor.is_floating_point() else tensor).repeat(repeats)
+
+
+INPUTS = {
+    "plain": lambda args: args,
+    "extremes": _on_operands(_with_extremes),
+    "saturated": _on_operands(_saturated),
+    "strided": _on_operands(_strided),
+    "long": _on_operands(_long),
+}
 
 
 def _pick(samples, most, seed):
@@ -147,7 +221,9 @@ def _assert_close(got, want, index):
     exact = not (want.is_floating_point() or want.is_complex())
     finite = want[want.isfinite()]
     scale = 1 if exact or not len(finite) else max(1.0, finite.abs().max().item())
-    tolerance = {} if exact else {"rtol": 1e-4, "atol": 1e-5 * scale}
+    # Eager mode rounds each intermediate value of a half type, and compiled code does not.
+    error = 1e-4 if exact else max(1e-4, 8 * torch.finfo(want.dtype).eps)
+    tolerance = {} if exact else {"rtol": error, "atol": error / 10 * scale}
     torch.testing.assert_close(
         got, want, equal_nan=True, msg=lambda text: f"value {index}: {text}", **tolerance
     )

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ def test_figures_are_live_sorted_and_exported(functions, tmp_path):
         "unique_graphs": 2,
         "cache_hit_rate": 0.5,
         "eager_fallbacks": 3,
+        "total_eager_fallbacks": 3,
         "cache_dir": str(tmp_path / "cache"),
     }
     graphs = metrics.data["graphs"]
@@ -65,6 +67,24 @@ def test_explain_reports_what_ran_while_it_was_enabled(functions, monkeypatch):
     assert explain("dict")["summary"]["total_inference_calls"] == 1
     assert json.loads(explain("json")) == explain("dict")
     assert "onnxruntime" in explain()
+    assert "\nCache Directory: " in explain()
+    assert "compiled nodes" not in explain()
+    assert "compiled nodes" in explain(detailed=True) == explain("table", True, "calls")
+    omep.torch.clear_metrics()
+    assert explain("dict")["summary"]["total_inference_calls"] == 0
+
+
+def test_compile_seconds_count_dynamos_tracing(functions):
+    @torch.compiler.assume_constant_result
+    def slow_to_trace():
+        time.sleep(0.5)
+        return 2
+
+    compiled = torch.compile(lambda x: x * slow_to_trace(), backend="omep", options=STOCK_ORT)
+    start = time.perf_counter()
+    with explain_context() as metrics:
+        compiled(X)
+    assert 0.5 < metrics.data["graphs"][0]["compile_seconds"] < time.perf_counter() - start
 
 
 def test_nothing_is_timed_or_counted_when_off(functions, monkeypatch):

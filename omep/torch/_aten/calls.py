@@ -13,8 +13,14 @@ from torch import Tensor
 
 from omep.errors import OmepError
 from omep.graph.model import Array
+from omep.torch._aten import efficient_attention
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+#: torch has no CPU kernels for these.
+_OWN_KERNELS: dict[str, Any] = {
+    "_scaled_dot_product_efficient_attention": efficient_attention.forward,
+    "_scaled_dot_product_efficient_attention_backward": efficient_attention.backward,
+}
 #: Private operators, backward ones and factories that check their arguments, or whose arguments
 #: ``_check_attention`` checks. The others of these kinds trust their caller.
 _ALSO_ALLOWED = frozenset(
@@ -22,6 +28,7 @@ _ALSO_ALLOWED = frozenset(
         *(_ATTENTION, f"{_ATTENTION}_backward", "_softmax", "_log_softmax"),
         *("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "avg_pool2d_backward"),
         *("embedding_backward", "embedding_dense_backward", "diagonal_backward"),
+        *_OWN_KERNELS,
         *("arange", "eye", "full", "linspace", "ones", "zeros", "scalar_tensor"),
     }
 )
@@ -38,7 +45,9 @@ class AtenCall:
     """Arguments are the node's inputs in the schema's order, or attributes of the same name."""
 
     def __init__(self, name: str, overload: str, attributes: Mapping[str, Any]) -> None:
-        self._operator = _find_operator(name.removeprefix("aten::"), overload)
+        name = name.removeprefix("aten::")
+        self._operator = _find_operator(name, overload)
+        self._kernel = _OWN_KERNELS.get(name, self._operator)
         self._attributes = attributes
         self._arguments = [
             argument
@@ -52,6 +61,8 @@ class AtenCall:
             raise OmepError(f"{self._operator._schema} cannot take {len(present)} inputs")
         for index, argument in enumerate(self._arguments):
             optional = argument.has_default_value() or isinstance(argument.type, torch.OptionalType)
+            # The backward pass's schema demands a bias even of attention that had none.
+            optional |= argument.name == "attn_bias"
             if not optional and not (index < len(present) and present[index]):
                 raise OmepError(f"{self._operator._schema} lacks an input for {argument.name!r}")
 
@@ -82,7 +93,7 @@ class AtenCall:
         if self._operator.name().startswith(f"aten::{_ATTENTION}"):
             _check_attention(*(value for value in positional if isinstance(value, Tensor)))
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = self._operator(*positional, **keywords)
+            results = self._kernel(*positional, **keywords)
         return [results] if isinstance(results, Tensor) else list(results)
 
 

@@ -1,25 +1,27 @@
-"""The ``torch.compile`` backend: dynamo's graph, through AOT autograd, to compiled graphs."""
+"""The ``torch.compile`` backend: dynamo's graph, from the cache or through AOT autograd."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
+from torch import fx
+from torch._dynamo.backends import registry
+from torch._dynamo.utils import get_compilation_metrics
+from torch._guards import CompileContext
+from torch.autograd import forward_ad
 
-from omep.torch._dynamo.decompositions import decomposition_table
-from omep.torch._dynamo.traces import load_trace, save_trace, trace_key
-from omep.torch._runtime.graph import CompiledGraph
+from omep.hashing import digest
+from omep.torch._dynamo.aot import Compiled, compile_traceable, from_trace, is_plain_inference
+from omep.torch._dynamo.traces import TraceCache
+from omep.torch._metrics import GraphFacts, count_call
 from omep.torch._settings import Settings, parse_settings
-from omep.torch._values import tensors_in
 
 UPSTREAM_NAME = "onnxmlir"
+FORWARD_MODE = "forward-mode differentiation is on"
 
 
 def onnxmlir_backend(
@@ -35,7 +37,6 @@ def onnxmlir_backend(
 
 def register_onnxmlir_backend() -> None:
     """Make ``backend="onnxmlir"`` mean omep, unless another package has loaded that name."""
-    registry = torch._dynamo.backends.registry
     registry._lazy_import()
     owner = registry._COMPILER_FNS.get(UPSTREAM_NAME)
     if owner is None:
@@ -44,6 +45,12 @@ def register_onnxmlir_backend() -> None:
         raise RuntimeError(
             f"The backend name {UPSTREAM_NAME!r} belongs to {owner.__module__}. Use backend='omep'."
         )
+
+
+def register_upstream_name_if_free() -> None:
+    """Take ``backend="onnxmlir"`` unless another package has it, loaded or only installed."""
+    if UPSTREAM_NAME not in torch.compiler.list_backends(exclude_tags=()):
+        register_onnxmlir_backend()
 
 
 def compile_dynamo_graph(
@@ -56,69 +63,46 @@ def compile_dynamo_graph(
         if isinstance(value, torch.nn.Parameter)
         or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     ]
-    folder = settings.options.cache_dir
-    key = trace_key(module, inputs, settings) if _is_plain_inference(inputs) else None
-    if key and (traced := load_trace(key, folder)):
-        return CompiledGraph(traced, "inference", settings, weights).unboxed()
-    keep = functools.partial(save_trace, key, folder) if key else None
-    return compile_traceable(module, inputs, settings, weights, keep)
+    cache = TraceCache.of(module, settings) if is_plain_inference(inputs) else None
+    if cache and (trace := cache.load()):
+        compiled = from_trace(trace, settings, weights)
+    else:
+        compiled = compile_traceable(module, inputs, settings, weights)
+        if cache and compiled.trace:
+            cache.save(compiled.trace)
+    return _entry_point(module, compiled, settings)
 
 
-def compile_traceable(
-    module: torch.nn.Module,
-    inputs: Sequence[Any],
-    settings: Settings,
-    weights: Collection[int],
-    keep: Callable[[fx.GraphModule], None] | None = None,
+def _entry_point(
+    module: fx.GraphModule, compiled: Compiled, settings: Settings
 ) -> Callable[..., Any]:
-    """Compile a module of flat inputs and outputs.
-
-    ``weights`` are positions among the inputs. ``keep`` is shown the AOT graph, if running that
-    is all there is to a call.
-    """
-    plain = _is_plain_inference(inputs)
-    self_sufficient: list[CompiledGraph] = []
-
-    def compile_inference(graph: fx.GraphModule, graph_inputs: Sequence[Any]) -> CompiledGraph:
-        facts = TracingContext.get().fw_metadata
-        same_inputs = len(graph_inputs) == len(inputs)
-        unchanged = set(weights if same_inputs else ()) - set(facts.mutated_inp_runtime_indices)
-        compiled = CompiledGraph(graph, "inference", settings, unchanged)
-        if plain and same_inputs and _needs_no_wrapper(facts, graph):
-            self_sufficient.append(compiled)
-            if keep:
-                keep(graph)
-        return compiled
-
-    compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=compile_inference,
-        fw_compiler=lambda graph, _: CompiledGraph(graph, "forward", settings),
-        bw_compiler=lambda graph, _: CompiledGraph(graph, "backward", settings),
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=decomposition_table(_is_training(inputs), settings.export.fused_attention),
-    )(module, inputs)
-    # AOT autograd's wrappers would have nothing to do, at twice the cost of a small graph.
-    return self_sufficient[0].unboxed() if self_sufficient else compiled
-
-
-def _is_training(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(inputs))
-
-
-def _is_plain_inference(inputs: Sequence[Any]) -> bool:
-    """Whether no gradient, autocast or tensor subclass stands between a call and its graph."""
-    kinds = (Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor, torch.SymInt, int)
-    if _is_training(inputs) or torch._C._is_any_autocast_enabled():
-        return False
-    return all(type(value) in kinds for value in inputs)
-
-
-def _needs_no_wrapper(facts: Any, graph: fx.GraphModule) -> bool:
-    """Whether the graph's results are the function's, and running it is all that happens."""
-    return (
-        not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
-        and all(info.output_type is OutputType.non_alias for info in facts.output_info)
-        and len(graph.graph.output_node().args[0]) == len(facts.output_info)
-        and not (facts.tokens or facts.dynamic_outputs or facts.is_rng_op_functionalized)
-        and facts.grad_enabled_mutation is None
+    """What dynamo calls. It does not guard on tangents, so each call looks for itself."""
+    run, compile_id, first_call = compiled.run, CompileContext.current_compile_id(), True
+    count_compile_time = compiled.count_compile_time
+    in_torch = GraphFacts(
+        digest(FORWARD_MODE),
+        "eager",
+        "none",
+        settings.options.cache_dir,
+        fallbacks=Counter([("a whole graph", FORWARD_MODE)]),
     )
+
+    def call(*args: Any) -> Any:
+        nonlocal first_call
+        if first_call:
+            first_call = False
+            count_compile_time(_frame_seconds(compile_id))
+        if forward_ad._current_level < 0:
+            return run(*args)
+        start = time.perf_counter()
+        results = module(*args)
+        count_call(in_torch, time.perf_counter() - start, hit=False)
+        return results
+
+    return call
+
+
+def _frame_seconds(compile_id: Any) -> float:
+    """How long dynamo took over a frame: its traces, the backend, and its guards."""
+    records = [r for r in get_compilation_metrics() if str(r.compile_id) == str(compile_id)]
+    return (records[-1].entire_frame_compile_time_s or 0.0) if records else 0.0

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from omep.torch._aten.names import ATTENTION
 from omep.torch._dynamo import attention
+from omep.torch._export.support import has_fixed_heads
 from omep.torch._values import (
     axis_order,
     expression,
@@ -26,7 +28,7 @@ aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 
 FUSED_ATTENTION = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: attention.forward,
+    ATTENTION: attention.forward,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.backward,
 }
 
@@ -96,6 +98,8 @@ def decomposition_table(training: bool, fused_attention: bool) -> dict[Any, Deco
     }
     if not fused_attention:
         table |= FUSED_ATTENTION
+        if not training:
+            table[ATTENTION] = _attention_in_inference
     return {operator: _where_compilable(function) for operator, function in table.items()}
 
 
@@ -108,6 +112,13 @@ def _where_compilable(decomposition: Decomposition) -> Decomposition:
         return decomposition(*args, **kwargs)
 
     return decompose
+
+
+def _attention_in_inference(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Left whole where it can be: the export spells it out once, and a trace for every layer."""
+    if has_fixed_heads(query, key):
+        return NotImplemented
+    return attention.forward(query, key, *args, **kwargs)
 
 
 def _as_strided(
@@ -165,8 +176,8 @@ def _dropout(tensor: Tensor, p: float, train: bool | None) -> Any:
     """Draw the mask from the shape alone, so that torch can draw it before compiled code runs."""
     if train is False or not isinstance(p, float) or not 0 < p < 1:
         return NotImplemented
-    # Eager mode draws in the order of the tensor's memory.
-    order = axis_order(tensor) or range(tensor.dim())
+    # Eager mode draws in the order of the tensor's strides, whatever gaps they leave.
+    order = axis_order(torch.empty_like(tensor)) or range(tensor.dim())
     blank = tensor.new_empty([tensor.shape[axis] for axis in order], dtype=torch.bool)
     kept = aten.bernoulli.p(blank, 1 - p).permute(inverse(order))
     return tensor * (kept.to(tensor.dtype) * (1 / (1 - p))), kept

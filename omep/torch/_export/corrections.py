@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from omep.torch._export.support import named_arguments
-from omep.torch._values import shape_of, value_of
+from omep.torch._export.editing import (
+    Rewrite,
+    add_call,
+    cast,
+    scalar_like,
+    size_of,
+    where,
+    with_number,
+)
+from omep.torch._export.support import MAX_POOLS, named_arguments
+from omep.torch._values import value_of
 
 aten = torch.ops.aten
-#: Given a node, adds nodes before it and returns the one that replaces it, or else ``None``.
-Rewrite = Callable[[fx.Node], fx.Node | None]
 
 _BEYOND_ANY_AXIS = 2**31 - 1
-
-
-def add_call(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """A new node with its traced value. The fake mode must be on."""
-    node = graph.call_function(target, args, kwargs)
-    node.meta["val"] = target(*fx.node.map_arg(args, value_of), **kwargs)
-    return node
-
-
-def size_of(node: fx.Node, axis: int) -> int | fx.Node:
-    size = shape_of(node)[axis]
-    if isinstance(size, int):
-        return size
-    return add_call(node.graph, aten.sym_size.int, node, axis % value_of(node).dim())
-
-
-def _scalar(number: Any, like: fx.Node) -> fx.Node:
-    return add_call(like.graph, aten.scalar_tensor.default, number, dtype=value_of(like).dtype)
 
 
 def _reject_negative_indices(node: fx.Node) -> None:
@@ -42,18 +30,15 @@ def _reject_negative_indices(node: fx.Node) -> None:
     names = list(named_arguments(node))
     position = names.index("indices" if "indices" in names else "index")
     indices = node.args[position]
-    negative = add_call(node.graph, aten.lt.Scalar, indices, 0)
-    beyond = _scalar(_BEYOND_ANY_AXIS, indices)
-    node.update_arg(position, add_call(node.graph, aten.where.self, negative, beyond, indices))
+    negative = with_number(aten.lt.Tensor, indices, 0)
+    node.update_arg(position, where(negative, _BEYOND_ANY_AXIS, indices))
 
 
 def _find_nan(tensor: fx.Node, axes: list[int], keepdim: bool) -> tuple[fx.Node, fx.Node]:
     """One where an element is NaN, else zero; and whether there is any along the axes."""
-    graph = tensor.graph
-    is_nan = add_call(graph, aten.isnan.default, tensor)
-    marks = add_call(graph, aten._to_copy.default, is_nan, dtype=torch.float32)
-    count = add_call(graph, aten.sum.dim_IntList, marks, axes, keepdim)
-    return marks, add_call(graph, aten.gt.Tensor, count, _scalar(0.0, count))
+    marks = cast(add_call(tensor.graph, aten.isnan.default, tensor), torch.float32)
+    count = add_call(tensor.graph, aten.sum.dim_IntList, marks, axes, keepdim)
+    return marks, with_number(aten.gt.Tensor, count, 0.0)
 
 
 def _keep_nan(node: fx.Node) -> fx.Node | None:
@@ -66,7 +51,7 @@ def _keep_nan(node: fx.Node) -> fx.Node | None:
     if not value_of(tensor).is_floating_point():
         return extreme
     _, found = _find_nan(tensor, axes, keepdim)
-    return add_call(node.graph, aten.where.self, found, _scalar(math.nan, tensor), extreme)
+    return where(found, math.nan, extreme)
 
 
 def _point_at_nan(node: fx.Node) -> None:
@@ -77,30 +62,48 @@ def _point_at_nan(node: fx.Node) -> None:
         marks, found = _find_nan(tensor, axes, keepdim=True)
         if node.target is aten.argmin.default:
             marks = add_call(node.graph, aten.neg.default, marks)
-        node.update_arg(0, add_call(node.graph, aten.where.self, found, marks, tensor))
+        node.update_arg(0, where(found, marks, tensor))
 
 
-def _divide_integers(node: fx.Node) -> fx.Node | None:
-    """The exporter goes through float32, which is wrong past 2**24."""
-    dividend, divisor, rounding = named_arguments(node).values()
-    if rounding is None:
-        return None
-    if not isinstance(divisor, fx.Node) or not isinstance(value_of(divisor), torch.Tensor):
-        divisor = _scalar(divisor, node)
-    if rounding == "floor":
-        rest = add_call(node.graph, aten.remainder.Tensor, dividend, divisor)
-        dividend = add_call(node.graph, aten.sub.Tensor, dividend, rest)
-    return add_call(node.graph, torch.ops.prims.div.default, dividend, divisor)
+def _pool_extremes(node: fx.Node) -> None:
+    """MaxPool passes over NaN, and lifts minus infinity to the lowest finite number.
+
+    A second pool, of marks, tells which windows hold a NaN (2) or only minus infinities (0).
+    """
+    tensor, *window = named_arguments(node).values()
+    graph, plain = node.graph, MAX_POOLS[node.target]
+    largest = add_call(graph, plain, tensor, *window)
+    if value_of(tensor).is_floating_point():
+        marks = cast(with_number(aten.gt.Tensor, tensor, -math.inf), torch.float32)
+        marks = where(add_call(graph, aten.isnan.default, tensor), 2.0, marks)
+        found = add_call(graph, plain, marks, *window)
+        largest = where(with_number(aten.lt.Tensor, found, 1.0), -math.inf, largest)
+        largest = where(with_number(aten.gt.Tensor, found, 1.0), math.nan, largest)
+    # A node whose indices are read is not exported.
+    for user in list(node.users):
+        user.replace_all_uses_with(largest)
+
+
+def _clamp_without_clip(node: fx.Node) -> fx.Node | None:
+    """Clip takes a missing bound for the largest finite number, and passes over a bound of NaN."""
+    arguments = named_arguments(node)
+    result = cast(arguments["self"], value_of(node).dtype)
+    for name, target in (("min", aten.maximum.default), ("max", aten.minimum.default)):
+        bound = arguments.get(name)
+        if isinstance(bound, fx.Node) and isinstance(value_of(bound), torch.Tensor):
+            result = add_call(node.graph, target, result, cast(bound, value_of(node).dtype))
+        elif bound is not None:
+            result = with_number(target, result, bound)
+    return result
 
 
 def _broadcast_copy(node: fx.Node) -> fx.Node:
     """The exporter's form converts the source, but leaves its shape."""
     target, source = node.args[:2]
     if not isinstance(source, fx.Node):
-        source = _scalar(source, target)
-    converted = add_call(node.graph, aten._to_copy.default, source, dtype=value_of(target).dtype)
+        source = scalar_like(source, target)
     sizes = [size_of(target, axis) for axis in range(value_of(target).dim())]
-    return add_call(node.graph, aten.expand.default, converted, sizes)
+    return add_call(node.graph, aten.expand.default, cast(source, value_of(target).dtype), sizes)
 
 
 def _multiply_by_symbol(node: fx.Node) -> fx.Node | None:
@@ -108,7 +111,7 @@ def _multiply_by_symbol(node: fx.Node) -> fx.Node | None:
     tensor, factor = node.args
     if not isinstance(factor, fx.Node):
         return None
-    return add_call(node.graph, aten.mul.Tensor, tensor, _scalar(factor, node))
+    return add_call(node.graph, aten.mul.Tensor, tensor, scalar_like(factor, node))
 
 
 _INDEXING = (
@@ -120,11 +123,17 @@ _INDEXING = (
     aten.scatter_add.default,
     aten.scatter_reduce.two,
 )
+_CLAMPS = [
+    overload
+    for packet in (aten.clamp, aten.clamp_min, aten.clamp_max)
+    for overload in (packet.default, packet.Tensor)
+]
 CORRECTIONS: dict[Any, Rewrite] = {
     aten.mul.Scalar: _multiply_by_symbol,
     aten.copy.default: _broadcast_copy,
+    **dict.fromkeys(_CLAMPS, _clamp_without_clip),
+    **dict.fromkeys(MAX_POOLS, _pool_extremes),
     **dict.fromkeys(_INDEXING, _reject_negative_indices),
     **dict.fromkeys((aten.amax.default, aten.amin.default), _keep_nan),
     **dict.fromkeys((aten.argmax.default, aten.argmin.default), _point_at_nan),
-    **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide_integers),
 }

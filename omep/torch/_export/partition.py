@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,24 +80,25 @@ class Partition:
     def segments(self) -> list[Segment]:
         return list(self._segments.values())
 
-    def driver(self, runners: Sequence[Callable[..., Any]]) -> fx.Graph:
-        """The whole graph, with a call to its runner in place of each segment."""
+    def driver(self, run_segment: Callable[..., Any]) -> fx.Graph:
+        """The whole graph, with ``run_segment(index, *inputs)`` in place of each segment."""
         driver = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
 
-        def fetch(node: fx.Node) -> fx.Node:
-            if node not in copies:
-                copies[node] = driver.node_copy(node, fetch)
+        def fetch(root: fx.Node) -> fx.Node:
+            for node in _operands_first(root, copies, lambda node: node.all_input_nodes):
+                copies[node] = driver.node_copy(node, copies.__getitem__)
                 copies[node].meta, copies[node].type = {}, None
-            return copies[node]
+            return copies[root]
 
-        runner_of = dict(zip(self._segments, runners, strict=True))
+        indices = {stage: index for index, stage in enumerate(self._segments)}
         for stage in sorted(self._members):
             if stage % 2 == 0:
                 for node in self._members[stage]:
                     fetch(node)
             elif segment := self._segments.get(stage):
-                call = driver.call_function(runner_of[stage], tuple(map(fetch, segment.inputs)))
+                arguments = indices[stage], *map(fetch, segment.inputs)
+                call = driver.call_function(run_segment, arguments)
                 for index, node in enumerate(segment.outputs):
                     copies[node] = driver.call_function(operator.getitem, (call, index))
         fetch(self._graph.output_node())
@@ -141,7 +142,7 @@ class Partition:
 
     def _cut_segments(self) -> dict[int, Segment]:
         copiers = {
-            stage: _Copier(members, self._floating)
+            stage: _Copier(members, self._floating, self._sources)
             for stage, members in sorted(self._members.items())
             if stage % 2
         }
@@ -161,7 +162,21 @@ class Partition:
 def isolate(node: fx.Node) -> Segment:
     """A segment of one node, to try it alone."""
     items = [user for user in node.users if user.target is operator.getitem]
-    return _Copier([node, *items], ()).finish(items or [node])
+    return _Copier([node, *items], (), {}).finish(items or [node])
+
+
+def _operands_first(
+    root: fx.Node, done: Container[fx.Node], operands: Callable[[fx.Node], Sequence[fx.Node]]
+) -> Iterator[fx.Node]:
+    """The root and what it needs, with no recursion. The caller adds each node to ``done``."""
+    pending = [root]
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [node for node in operands(pending[-1]) if node not in done]:
+            pending.extend(reversed(missing))
+        else:
+            yield pending.pop()
 
 
 def _floats(node: fx.Node, refused: Collection[fx.Node]) -> bool:
@@ -182,10 +197,16 @@ def _has_effect(node: fx.Node) -> bool:
 class _Copier:
     """Copies one stage's nodes, and the floating nodes that they read, to a graph of their own."""
 
-    def __init__(self, members: Sequence[fx.Node], floating: Collection[fx.Node]) -> None:
+    def __init__(
+        self,
+        members: Sequence[fx.Node],
+        floating: Collection[fx.Node],
+        sources: Mapping[fx.Node, set[fx.Node]],
+    ) -> None:
         self._graph = fx.Graph()
         self._members = set(members)
         self._floating = floating
+        self._sources = sources
         self._copies: dict[fx.Node, Any] = {}
         #: Where each symbolic size can be read: a tensor, and an axis of it.
         self._axes: dict[Any, tuple[fx.Node, int]] = {}
@@ -201,12 +222,14 @@ class _Copier:
         return Segment(self._graph, tuple(self.inputs), tuple(outputs))
 
     def _add_tensor_inputs(self, node: fx.Node, seen: set[fx.Node]) -> None:
-        for source in node.all_input_nodes:
+        pending = node.all_input_nodes[::-1]
+        while pending:
+            source = pending.pop()
             if source in seen or source in self._members or is_scalar(source):
                 continue
             seen.add(source)
             if source in self._floating:
-                self._add_tensor_inputs(source, seen)
+                pending.extend(reversed(source.all_input_nodes))
             else:
                 self._copies[source] = self._add_input(source)
                 for axis, size in enumerate(shape_of(source)):
@@ -220,13 +243,24 @@ class _Copier:
         self.inputs.append(node)
         return placeholder
 
-    def _fetch(self, node: fx.Node) -> Any:
-        if node not in self._copies:
-            self._copies[node] = self._scalar(node) if is_scalar(node) else self._copy(node)
-        return self._copies[node]
+    def _fetch(self, root: fx.Node) -> None:
+        for node in _operands_first(root, self._copies, self._operands):
+            self._copies[node] = self._copy(node) if self._is_copied(node) else self._scalar(node)
+
+    def _operands(self, node: fx.Node) -> Sequence[fx.Node]:
+        return node.all_input_nodes if self._is_copied(node) else ()
+
+    def _is_copied(self, node: fx.Node) -> bool:
+        """Whether the segment computes a node. It may instead be told a scalar, or look it up."""
+        if not is_scalar(node):
+            return True
+        formula = expression(value_of(node))
+        if isinstance(formula, int | float) or formula in self._axes or node not in self._floating:
+            return False
+        return _is_exact_in_onnx(node) or not self._members.isdisjoint(self._sources[node])
 
     def _copy(self, node: fx.Node) -> fx.Node:
-        copy = self._graph.node_copy(node, self._fetch)
+        copy = self._graph.node_copy(node, self._copies.__getitem__)
         copy.meta = {"val": value_of(node), "origin": node}
         return copy
 
@@ -234,20 +268,12 @@ class _Copier:
         formula = expression(value_of(node))
         if isinstance(formula, int | float):
             return formula
-        if formula in self._axes:
-            tensor, axis = self._axes[formula]
-            size = self._graph.call_function(aten.sym_size.int, (self._copies[tensor], axis))
-            size.meta["val"] = value_of(node)
-            return size
-        if node in self._floating and (self._reads_member(node) or _is_exact_in_onnx(node)):
-            return self._copy(node)
-        return self._add_input(node)
-
-    def _reads_member(self, node: fx.Node) -> bool:
-        return any(
-            source in self._members or (source in self._floating and self._reads_member(source))
-            for source in node.all_input_nodes
-        )
+        if formula not in self._axes:
+            return self._add_input(node)
+        tensor, axis = self._axes[formula]
+        size = self._graph.call_function(aten.sym_size.int, (self._copies[tensor], axis))
+        size.meta["val"] = value_of(node)
+        return size
 
 
 def _is_exact_in_onnx(node: fx.Node) -> bool:

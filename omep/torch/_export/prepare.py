@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,36 +12,63 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.onnx._internal.fx.passes import type_promotion
 
-from omep.torch._export.corrections import CORRECTIONS, Rewrite, add_call, size_of
+from omep.torch._aten.names import ATTENTION
+from omep.torch._export.arithmetic import AFTER_PROMOTION, BEFORE_PROMOTION
+from omep.torch._export.attention import expand_attention
+from omep.torch._export.corrections import CORRECTIONS
+from omep.torch._export.editing import (
+    Rewrite,
+    add_call,
+    apply_rewrites,
+    remove_unused,
+    size_of,
+    traced_value,
+)
+from omep.torch._export.half_floats import widen_half_floats
 from omep.torch._export.partition import Segment
+from omep.torch._settings import ExportSettings
 from omep.torch._values import inverse, is_scalar, shape_of, value_of
 
 aten = torch.ops.aten
 
+_PROMOTIONS = type_promotion.TypePromotionTable()
+_NO_MODULE = fx.GraphModule({}, fx.Graph())
 
-def prepare(segment: Segment) -> fx.Graph:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(segment.graph, {}))
+#: The operators that need no ONNX form of their own.
+REWRITTEN = {*BEFORE_PROMOTION, *AFTER_PROMOTION, *CORRECTIONS}
+
+
+@contextlib.contextmanager
+def tracing_like(segment: Segment) -> Iterator[None]:
+    """Lets new nodes be traced as the segment's were. An export must add no guard."""
     fake_mode = detect_fake_mode([value_of(node) for node in segment.outputs])
     with fake_mode, fake_mode.shape_env.suppress_guards(), enable_python_dispatcher():
-        _adapt_borders(graph, segment)
-        _promote_types(graph)
-        for rewrites in (CORRECTIONS, _COPIES, _PRODUCTS, _VIEWS):
-            _apply(graph, rewrites)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users:
-            graph.erase_node(node)
+        yield
+
+
+def prepare_segment(segment: Segment) -> fx.Graph:
+    """A copy of the segment's graph, after the rewrites that span several nodes."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(segment.graph, {}))
+    _adapt_borders(graph, segment)
+    apply_rewrites(graph, _COPIES)
+    remove_unused(graph)
+    apply_rewrites(graph, _MATMULS)
+    apply_rewrites(graph, _VIEWS)
+    remove_unused(graph)
+    widen_half_floats(graph)
+    remove_unused(graph)
     return graph
 
 
-def _apply(graph: fx.Graph, rewrites: dict[Any, Rewrite]) -> None:
-    for node in list(graph.nodes):
-        if rewrite := rewrites.get(node.target):
-            with graph.inserting_before(node):
-                replacement = rewrite(node)
-            if replacement is not None:
-                node.replace_all_uses_with(replacement)
-                graph.erase_node(node)
+def prepare_operator(graph: fx.Graph, settings: ExportSettings) -> None:
+    """Rewrite a graph of one operator so that its ONNX form does what torch does."""
+    apply_rewrites(graph, BEFORE_PROMOTION)
+    _promote_types(graph)
+    apply_rewrites(graph, AFTER_PROMOTION | CORRECTIONS)
+    if not settings.fused_attention:
+        apply_rewrites(graph, {ATTENTION: expand_attention})
+    remove_unused(graph)
 
 
 def _adapt_borders(graph: fx.Graph, segment: Segment) -> None:
@@ -72,11 +100,12 @@ def _adapt_borders(graph: fx.Graph, segment: Segment) -> None:
 
 def _promote_types(graph: fx.Graph) -> None:
     """The exporter's own pass, fed the recorded values so that it need not run every node."""
-    table = type_promotion.TypePromotionTable()
-    promoter = type_promotion._TypePromotionInterpreter(fx.GraphModule({}, fx.Graph()), table)
+    promoter = type_promotion._TypePromotionInterpreter(_NO_MODULE, _PROMOTIONS)
     promoter.env = {node: value_of(node) for node in graph.nodes}
     for node in list(graph.nodes):
-        if not is_scalar(node) and (rule := type_promotion.get_type_promotion_rule(node, table)):
+        if not is_scalar(node) and (
+            rule := type_promotion.get_type_promotion_rule(node, _PROMOTIONS)
+        ):
             promoter._maybe_promote_node(node, rule)
 
 
@@ -100,8 +129,8 @@ _COPIES: dict[Any, Rewrite] = {
 }
 
 
-# Products: torch flattens the batch axes around each one, which would hide attention, and a
-# product's epilogue, behind Reshapes.
+# Matmuls: torch flattens the batch axes around each one, which would hide attention, and a
+# matmul's epilogue, behind Reshapes.
 
 
 def _unflattened(node: fx.Node, kept: int) -> fx.Node | None:
@@ -119,7 +148,7 @@ def _flattened(node: fx.Node, kept: int) -> fx.Node:
     )
 
 
-def _product(node: fx.Node) -> fx.Node | None:
+def _unflatten_mm(node: fx.Node) -> fx.Node | None:
     *bias, left, right = node.args
     rows = _unflattened(left, 1)
     if rows is None or node.kwargs or (bias and value_of(bias[0]).dim() != 1):
@@ -130,7 +159,7 @@ def _product(node: fx.Node) -> fx.Node | None:
     return _like(node, _flattened(result, 1))
 
 
-def _batched_product(node: fx.Node) -> fx.Node | None:
+def _unflatten_bmm(node: fx.Node) -> fx.Node | None:
     left, right = (_unflattened(operand, 2) for operand in node.args)
     if left is None or right is None or shape_of(left)[:-2] != shape_of(right)[:-2]:
         return None
@@ -140,7 +169,8 @@ def _batched_product(node: fx.Node) -> fx.Node | None:
 def _matmul(left: fx.Node, right: fx.Node) -> fx.Node:
     node = left.graph.call_function(aten.matmul.default, (left, right))
     rows = value_of(left)
-    node.meta["val"] = rows.new_empty((*rows.shape[:-1], value_of(right).shape[-1]))
+    shape = [*rows.shape[:-1], value_of(right).shape[-1]]
+    node.meta["val"] = traced_value(left.graph, aten.new_empty.default, rows, shape)
     return node
 
 
@@ -149,10 +179,10 @@ def _like(original: fx.Node, replacement: fx.Node) -> fx.Node:
     return replacement
 
 
-_PRODUCTS: dict[Any, Rewrite] = {
-    aten.mm.default: _product,
-    aten.addmm.default: _product,
-    aten.bmm.default: _batched_product,
+_MATMULS: dict[Any, Rewrite] = {
+    aten.mm.default: _unflatten_mm,
+    aten.addmm.default: _unflatten_mm,
+    aten.bmm.default: _unflatten_bmm,
 }
 
 

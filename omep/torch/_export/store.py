@@ -23,6 +23,7 @@ from omep.torch._values import (
     axis_order,
     expression,
     fills_its_storage,
+    formula_text,
     is_size,
     shape_of,
     unsupported_tensor,
@@ -94,7 +95,8 @@ def _describe_value(value: Any) -> str:
         return str([_describe_value(item) for item in value])
     if isinstance(value, torch.Tensor):
         return unsupported_tensor(value) or (
-            f"{value.dtype}{shape_of(value)}{axis_order(value)}{fills_its_storage(value)}"
+            f"{value.dtype}{list(map(formula_text, shape_of(value)))}"
+            f"{axis_order(value)}{fills_its_storage(value)}"
         )
     if isinstance(value, SCALAR_TYPES):
         return f"{type(value).__name__} {expression(value)} {is_size(value)}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from omep.torch._aten.names import ATTENTION, FUSED_OPERATORS
 from omep.torch._values import (
     fills_its_storage,
     is_scalar,
@@ -22,6 +23,18 @@ from omep.torch._values import (
 aten = torch.ops.aten
 #: Gives the reason if an operator's ONNX form would not do what torch does with these arguments.
 Rule = Callable[[dict[str, Any]], str | None]
+
+EMPTY_TENSOR = "a tensor is empty"
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+#: Each with the operator that gives its values alone.
+MAX_POOLS = {
+    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
+    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+}
+SHIFTS = {
+    **dict.fromkeys((aten.__lshift__, aten.bitwise_left_shift), "left"),
+    **dict.fromkeys((aten.__rshift__, aten.bitwise_right_shift), "right"),
+}
 
 _READS_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 _ALLOCATES = (aten.empty, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided)
@@ -87,6 +100,19 @@ def _range(arguments: dict[str, Any]) -> str | None:
     return "torch counts fractional steps in float64"
 
 
+def _shift(arguments: dict[str, Any]) -> str | None:
+    tensor, places = arguments["self"], arguments["other"]
+    if isinstance(tensor, fx.Node) and type(places) is int:
+        bits = 8 * value_of(tensor).dtype.itemsize
+        if 0 <= places < min(bits, 63):
+            return None
+    return "ONNX has no shift of signed integers, nor one past a type's width"
+
+
+def _view(arguments: dict[str, Any]) -> str | None:
+    return "it reads a tensor's bits as another type" if "dtype" in arguments else None
+
+
 _INEXACT = (
     aten.angle,
     aten.atan2,
@@ -110,6 +136,8 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys(_INEXACT, _always("its ONNX form gives other results")),
     **dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.pow, aten.prod), _integer_product),
     **dict.fromkeys((aten.remainder, aten.fmod), _rounded_division),
+    **dict.fromkeys(SHIFTS, _shift),
+    aten.view: _view,
     aten.arange: _range,
     aten.div: _division,
     **dict.fromkeys((aten.avg_pool2d, aten.avg_pool3d), _average_pool),
@@ -129,7 +157,7 @@ def is_computation(node: fx.Node) -> bool:
     return bool(tensors_in(value_of(node)))
 
 
-def find_refusals(graph: fx.Graph) -> dict[fx.Node, str]:
+def find_refusals(graph: fx.Graph, fused_attention: bool) -> dict[fx.Node, str]:
     """The nodes that can be told from their arguments to belong in torch."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
     operators = [node.target for node in calls if isinstance(node.target, torch._ops.OpOverload)]
@@ -142,6 +170,8 @@ def find_refusals(graph: fx.Graph) -> dict[fx.Node, str]:
             reason = refusals.get(node.args[0])
         else:
             reason = None if is_size_arithmetic(node) else _refusal(node, reads_storage)
+        if not reason and not (fused_attention and node.target in FUSED_OPERATORS):
+            reason = _partial_form(node)
         if reason:
             refusals[node] = reason
     return refusals
@@ -174,11 +204,11 @@ def _refusal(node: fx.Node, reads_storage: bool) -> str | None:
     operands = [value_of(source) for source in node.all_input_nodes]
     if any(operand is None for operand in operands):
         return "the type of an operand is unknown"
-    for tensor in tensors_in(operands) + results:
+    for tensor in results if _is_scalar_cast(node) else tensors_in(operands) + results:
         if reason := unsupported_tensor(tensor):
             return reason
     if any(0 in shape_of(tensor) for tensor in tensors_in(operands) + results[:1]):
-        return "a tensor is empty"
+        return EMPTY_TENSOR
     if reads_storage and not node.target.is_view and not all(map(fills_its_storage, results)):
         return "the graph may read its result's storage"
     arguments = named_arguments(node)
@@ -186,6 +216,31 @@ def _refusal(node: fx.Node, reads_storage: bool) -> str | None:
         return "ONNX has no axes in a tensor of rank 0"
     rule = _RULES.get(node.target.overloadpacket)
     return rule(arguments) if rule else None
+
+
+def _partial_form(node: fx.Node) -> str | None:
+    """Why an operator that is exported for its first result alone cannot be, in this graph."""
+    if node.target not in (ATTENTION, *MAX_POOLS):
+        return None
+    if any(user.args[1] != 0 and user.users for user in node.users):
+        return "ONNX gives other values for its second result"
+    if node.target is ATTENTION and not has_fixed_heads(*map(value_of, node.args[:2])):
+        return "the number or the size of its heads is dynamic"
+    return None
+
+
+def has_fixed_heads(query: torch.Tensor, key: torch.Tensor) -> bool:
+    """Whether attention can be spelled out with no guard on the sizes of its operands."""
+    (_, queries, _, channels), keys = shape_of(query), shape_of(key)[1]
+    return type(channels) is int and (queries == keys or type(queries) is type(keys) is int)
+
+
+def _is_scalar_cast(node: fx.Node) -> bool:
+    """Whether a node casts a Python float, which dynamo passes as a float64 tensor."""
+    if node.target not in CASTS:
+        return False
+    source = value_of(node.args[0])
+    return bool(source.dtype == torch.float64 and source.dim() == 0 and source.is_cpu)
 
 
 def _names_missing_axis(node: fx.Node, arguments: dict[str, Any]) -> bool:

@@ -49,6 +49,8 @@ def create_compiled_model(
     optimize: bool = True,
     ort_optimize: bool = True,
     use_fused_aten_ops: bool = False,
+    processor: str = "CPU",
+    order_algorithm: str | None = "NONE",
 ) -> Any:
     """``model`` on the named back end; with ``return_storage``, paired with its ONNX models.
 
@@ -56,6 +58,12 @@ def create_compiled_model(
     and fills as graphs are compiled.
     """
     _check_backend(backend)
+    _check_processor(processor, backend)
+    if str(order_algorithm).upper() != "NONE":
+        raise OptionError(
+            f"order_algorithm can only be 'NONE', not {order_algorithm!r}: nodes keep the order "
+            "of torch's graph."
+        )
     backend = _OTHER_NAMES.get(backend, backend)
     storage: dict[str, list[dict[str, Any]]] = {"instance": []}
 
@@ -90,9 +98,9 @@ def create_compiled_model(
         )
         rewrites: tuple[str, ...] = ()
         if backend == "ort+" and optimize:
-            from omep.torch._export.rewrites import select_rewrites
+            from omep.torch._export.patterns import select_patterns
 
-            rewrites = select_rewrites(enable_pattern, disable_pattern)
+            rewrites = select_patterns(enable_pattern, disable_pattern)
         settings = dataclasses.replace(
             settings,
             export=dataclasses.replace(
@@ -112,6 +120,25 @@ def create_compiled_model(
 
         compiled = torch.compile(model, backend=bridge, dynamic=use_dynamic)
     return (compiled, storage) if return_storage else compiled
+
+
+def get_fused_aten_ops_dispatcher() -> dict[Any, Callable[..., Any]]:
+    """The conversions that ``use_fused_aten_ops`` uses: by operator, a writer of its ATen node.
+
+    It is also a ``custom_translation_table`` for ``torch.onnx.export``.
+    """
+    from omep.torch._export.templates import fused_conversions
+
+    return fused_conversions()
+
+
+def _check_processor(processor: str, backend: str) -> None:
+    """``processor`` may be a list with commas, and each item must be where the back end runs."""
+    own = "CUDA" if backend == "trt" else "CPU"
+    if not {name.strip().upper() for name in str(processor).split(",")} <= {"CPU", own}:
+        raise OptionError(
+            f"processor cannot be {processor!r}: the {backend!r} back end is for the {own}."
+        )
 
 
 def _check_backend(backend: str) -> None:

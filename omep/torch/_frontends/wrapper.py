@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from omep.errors import OmepError, OmepWarning
 from omep.hashing import digest
-from omep.torch._dynamo.backend import compile_traceable
+from omep.torch._dynamo.aot import compile_traceable
+from omep.torch._dynamo.backend import FORWARD_MODE
 from omep.torch._frontends.nests import Skeleton, extract_tensors
 from omep.torch._metrics import GraphFacts, count_call
 from omep.torch._settings import parse_settings
@@ -70,6 +72,8 @@ class ONNXMLIRTorch(nn.Module):  # type: ignore[misc]
         return {**super().__getstate__(), "_signatures": {}, "_failures": {}}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            return self._run_eagerly(FORWARD_MODE, args, kwargs)
         try:
             arguments, tensors = extract_tensors((args, kwargs))
         except TypeError as error:
@@ -126,6 +130,7 @@ class ONNXMLIRTorch(nn.Module):  # type: ignore[misc]
         tensors: list[Tensor],
         sizes: list[list[int | None]],
     ) -> _Trace:
+        start = time.perf_counter()
         shapes = ShapeEnv(duck_shape=False)
         mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
         fake_state = [mode.from_tensor(tensor, static_shapes=True) for tensor in state.values()]
@@ -136,8 +141,12 @@ class ONNXMLIRTorch(nn.Module):  # type: ignore[misc]
         # Libraries skip their look at a tensor's values while ``torch.compiler.is_compiling()``.
         compiling = torch.compiler._compile_session_context()
         with tracing(TracingContext(mode)), compiling, _state_restored(self.module):
-            run = compile_traceable(flat, fake_state + fakes, self._settings, range(len(state)))
+            compiled = compile_traceable(
+                flat, fake_state + fakes, self._settings, range(len(state))
+            )
         guards = shapes.produce_guards_expression(fakes, ignore_static=False)
+        compiled.count_compile_time(time.perf_counter() - start)
+        run = compiled.run
         if not guards:
             return _Trace(run, lambda _: True, flat.results)
         code = compile(guards, "<guards>", "eval")

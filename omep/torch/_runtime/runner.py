@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import warnings
 import weakref
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from omep.errors import OmepError, OmepWarning
-from omep.torch._export.partition import Port, Segment
-from omep.torch._export.store import ExportedModel
+from omep.torch._export.partition import Port
+from omep.torch._export.program import ProgramSegment
 from omep.torch._metrics import GraphFacts, count_fallback
 from omep.torch._runtime.sessions import Session, open_session, shared_session
 from omep.torch._settings import Settings
@@ -37,27 +38,25 @@ class _Frozen:
 class SegmentRunner:
     def __init__(
         self,
-        segment: Segment,
-        model: ExportedModel,
+        segment: ProgramSegment,
         settings: Settings,
         facts: GraphFacts,
-        weights: Collection[fx.Node],
+        weights: Collection[int],
     ) -> None:
-        self._model = model
+        """``weights`` are the positions, among the whole graph's inputs, of those to freeze."""
+        self._model = segment.model
         self._settings = settings
         self._facts = facts
-        self._graph = segment.graph
-        for node in self._graph.nodes:
-            node.meta = {}
+        self._operators = segment.operators
         self._adapters = [
             (index, _adapter(port))
-            for index, port in enumerate(segment.ports())
+            for index, port in enumerate(segment.ports)
             if port != Port("tensor")
         ]
         self._reorders = [
-            (index, inverse(order)) for index, order in enumerate(segment.output_orders()) if order
+            (index, inverse(order)) for index, order in enumerate(segment.output_orders) if order
         ]
-        self._weights = [index for index, node in enumerate(segment.inputs) if node in weights]
+        self._weights = [i for i, place in enumerate(segment.graph_inputs) if place in weights]
         #: By the identity of the weights: modules of one class share their compiled graph.
         self._frozen: dict[tuple[int, ...], _Frozen] = {}
         #: Sessions that hold no weights, by their number of threads.
@@ -109,6 +108,10 @@ class SegmentRunner:
         repeated = self._run_in_torch(args, reason)
         warnings.warn(f"A graph ran in torch, as {reason}", OmepWarning, stacklevel=1)
         return repeated
+
+    @functools.cached_property
+    def _graph(self) -> fx.Graph:
+        return self._operators.to_graph()
 
     def _run_in_torch(self, args: Sequence[Any], reason: str) -> Sequence[Tensor]:
         interpreter = fx.Interpreter(torch.nn.Module(), graph=self._graph)

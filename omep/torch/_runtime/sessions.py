@@ -14,15 +14,16 @@ from onnxruntime.capi._pybind_state import OrtValue
 from torch import Tensor
 
 import omep
-from omep.graph.model import DType
 from omep.options import PROVIDER_NAME
 from omep.report import Report
 from omep.torch._aten.executor import init_aten_op_executor
 from omep.torch._aten.names import ATEN_DOMAIN
 from omep.torch._runtime.threads import clear_of_torchs_threads
+from omep.torch._values import HALF_DTYPES
 from omep.torch._settings import SessionSettings
 
 _FATAL_ONLY = 4
+_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 #: Shape inference reads small constants, and can only if the model itself holds them.
 _LARGEST_INLINE_CONSTANT = 256
 _HEAVY_OPERATORS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
@@ -63,11 +64,15 @@ def open_session(
     if ATEN_DOMAIN.encode() in content:
         init_aten_op_executor()
     ours = PROVIDER_NAME in dict(providers)
+    # Folding its Cast would double a narrow weight, which the compiler reads as it is.
+    narrow = ours and any(tensor.dtype in HALF_DTYPES for tensor in constants.values())
 
     def create(on_torchs_threads: bool) -> Any:
         options = _session_options(settings, threads, on_torchs_threads)
         if weights:
             options.add_external_initializers(list(weights), list(weights.values()))
+        if narrow:
+            options.add_session_config_entry(_DISABLED_OPTIMIZERS, "ConstantFolding")
         make = omep.InferenceSession if ours else onnxruntime.InferenceSession
         return make(content, options, providers=providers, enable_fallback=0)
 
@@ -156,15 +161,30 @@ def _freeze(content: bytes, constants: Mapping[str, Tensor]) -> tuple[bytes, dic
         if array.size <= _LARGEST_INLINE_CONSTANT:
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
             continue
-        stub = model.graph.initializer.add(name=name, dims=array.shape, data_type=DType.of(array))
+        element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        stub = model.graph.initializer.add(name=name, dims=array.shape, data_type=element)
         stub.data_location = onnx.TensorProto.EXTERNAL
         stub.external_data.add(key="location", value="in-memory")
-        weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+        weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element)
     return model.SerializeToString(), weights
 
 
 def _array(tensor: Tensor) -> Any:
-    return np.from_dlpack(tensor.detach().contiguous())
+    """A view. numpy has no bfloat16 of its own, so that goes by way of integers."""
+    import onnx
+
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype != torch.bfloat16:
+        return np.from_dlpack(tensor)
+    bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+    return np.from_dlpack(tensor.view(torch.int16)).view(bfloat16)
+
+
+def _tensor(array: Any) -> Tensor:
+    array = np.array(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _reference_session(content: bytes, constants: Mapping[str, Tensor]) -> Session:
@@ -176,6 +196,6 @@ def _reference_session(content: bytes, constants: Mapping[str, Tensor]) -> Sessi
 
     def call(tensors: Sequence[Tensor]) -> list[Tensor]:
         feeds = weights | dict(zip(names, map(_array, tensors), strict=True))
-        return [torch.from_numpy(np.array(a, order="C")) for a in evaluator.run(None, feeds)]
+        return list(map(_tensor, evaluator.run(None, feeds)))
 
     return Session(call, "onnx.reference")

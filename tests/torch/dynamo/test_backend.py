@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import omep.torch
-from omep.errors import CompilerNotFoundError, OmepWarning, OptionError
-from omep.torch._runtime import runner
+from omep.errors import CompilerNotFoundError, OmepError, OmepWarning, OptionError
+from omep.torch._dynamo.backend import register_upstream_name_if_free
+from omep.torch._runtime import graph, runner
 from omep.torch._runtime.sessions import Session
+from omep.torch._settings import parse_settings
 from tests.torch.support import (
     STOCK_ORT,
     STRICT,
@@ -211,7 +214,7 @@ def test_python_arguments_change_from_call_to_call():
     with omep.torch.explain_context() as metrics:
         for call in [(3, 0.5, "relu"), (5, 1.5, "relu"), (-7, 2.5, "relu"), (9, 0.1, "plain")]:
             close(compiled(x, *call), shift(x, *call))
-    assert all("embedded" in graph["run_by"] for graph in metrics.data["graphs"])
+    assert all("embedded" in facts["run_by"] for facts in metrics.data["graphs"])
 
 
 def test_an_operator_with_no_onnx_form_runs_between_compiled_segments():
@@ -223,9 +226,9 @@ def test_an_operator_with_no_onnx_form_runs_between_compiled_segments():
         compiled = compile_strictly(mixed)
         close(compiled(x), mixed(x))
         compiled(x)
-    (graph,) = metrics.data["graphs"]
-    assert (graph["segments"], graph["regions"]) == (2, 2)
-    assert graph["fallbacks"] == [
+    (facts,) = metrics.data["graphs"]
+    assert (facts["segments"], facts["regions"]) == (2, 2)
+    assert facts["fallbacks"] == [
         {"operator": "aten.lgamma.default", "reason": "it has no ONNX form", "count": 2}
     ]
 
@@ -267,7 +270,8 @@ def test_shapes_that_depend_on_the_data():
     close(compiled(-torch.ones(3)), torch.empty(0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+@pytest.mark.filterwarnings("ignore:omep leaves")
 def test_other_element_types_run_in_torch_exactly(dtype):
     x = torch.randn(3, 4, dtype=dtype)
     with omep.torch.explain_context() as metrics:
@@ -385,7 +389,7 @@ def test_onnx_mlir_compiles_both_directions():
         compiled(x).square().sum().backward()
     eager(x).square().sum().backward()
     close(gradients(model), gradients(eager))
-    assert [graph["run_by"] for graph in metrics.data["graphs"]] == [["onnx-mlir"]] * 2
+    assert [facts["run_by"] for facts in metrics.data["graphs"]] == [["onnx-mlir"]] * 2
 
 
 def test_a_missing_onnx_mlir_is_an_error(tmp_path):
@@ -394,7 +398,7 @@ def test_a_missing_onnx_mlir_is_an_error(tmp_path):
         torch.compile(lambda x: x + 1, backend="omep", options=options)(torch.ones(2))
 
 
-@pytest.mark.parametrize("opset", [18, 23])
+@pytest.mark.parametrize("opset", [17, 18, 23])
 @torch.no_grad()
 def test_target_opset_and_dump_dir(opset, tmp_path):
     import onnx
@@ -415,7 +419,7 @@ def test_target_opset_and_dump_dir(opset, tmp_path):
         ({"freez": True}, "Did you mean 'freeze'"),
         ({"freeze": "maybe"}, "True or False"),
         ({"placement": "al"}, "all"),
-        ({"target_opset": 9}, "from 18"),
+        ({"target_opset": 9}, "from 17"),
         ({"providers": ["NoSuchProvider"]}, "has no NoSuchProvider"),
         ({"providers": [3]}, "names or"),
     ],
@@ -425,14 +429,70 @@ def test_a_bad_option_names_its_cause(options, words):
         omep.torch.onnxmlir_backend(torch.fx.symbolic_trace(nn.ReLU()), [], options=options)
 
 
-def test_the_backend_is_a_callable_and_takes_upstreams_name_only_when_asked(monkeypatch):
-    registry = torch._dynamo.backends.registry
-    assert "onnxmlir" not in torch.compiler.list_backends()
-    for table in ("_BACKENDS", "_COMPILER_FNS"):
-        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
-    omep.torch.register_onnxmlir_backend()
-    omep.torch.register_onnxmlir_backend()
-    for backend in ("onnxmlir", omep.torch.onnxmlir_backend):
+def test_programs_for_onnx_mlirs_package_need_only_another_import(monkeypatch):
+    import omep.torch as torch_onnxmlir
+
+    monkeypatch.setattr(torch_onnxmlir.config, "session_cache_limit", 200, raising=False)
+    options = STRICT | {"compiler_image_name": None}
+    for backend in ("onnxmlir", torch_onnxmlir.onnxmlir_backend):
         with compiled_code_runs():
-            compiled = torch.compile(lambda x: x * 2, backend=backend, options=STRICT)
+            compiled = torch.compile(lambda x: x * 2, backend=backend, options=options)
             close(compiled(torch.ones(100)), torch.full((100,), 2.0))
+    assert parse_settings({"compiler_image_name": "a/b:c"}).options.compiler_image == "a/b:c"
+
+
+def test_another_package_keeps_upstreams_name(monkeypatch):
+    registry, entry_point_double = torch._dynamo.backends.registry, object()
+    monkeypatch.setitem(registry._BACKENDS, "onnxmlir", entry_point_double)
+    monkeypatch.delitem(registry._COMPILER_FNS, "onnxmlir")
+    register_upstream_name_if_free()
+    assert "onnxmlir" not in registry._COMPILER_FNS
+    monkeypatch.setitem(registry._COMPILER_FNS, "onnxmlir", close)
+    with pytest.raises(RuntimeError, match="belongs to tests"):
+        omep.torch.register_onnxmlir_backend()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(0, 1).chunk(2, -1)[0],
+        lambda x: x.permute(2, 0, 1)[::3, 1:],
+        lambda x: x[:1].transpose(1, 2).expand(3, -1, -1),
+    ],
+    ids=["gaps", "steps", "broadcast"],
+)
+def test_dropout_of_a_view_draws_eager_modes_mask(view):
+    def thinned(x):
+        return nn.functional.dropout(view(x), 0.5)
+
+    x, results = torch.randn(4, 6, 10, requires_grad=True), []
+    for function in (torch.compile(thinned, backend="omep", options=STOCK_ORT), thinned):
+        torch.manual_seed(1)
+        results.append(function(x))
+    close(*results)
+
+
+def test_forward_mode_tangents_are_carried():
+    model, x, direction = small_network(), torch.randn(4, 20), torch.randn(4, 20)
+    compiled = torch.compile(model, backend="omep", options=STOCK_ORT)
+    with torch.no_grad(), omep.torch.explain_context() as metrics:
+        compiled(x)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, direction)
+            close(*(forward_ad.unpack_dual(call(dual)) for call in (compiled, model)))
+            with pytest.raises(OmepError, match="forward-mode"):
+                omep.torch.ONNXMLIRTorch(model, STOCK_ORT)(dual)
+    assert fallen_back(metrics) == {"a whole graph"}
+
+
+def test_a_graph_that_runs_mostly_in_torch_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr(graph, "_warned_of", set())
+    x = torch.randn(3)
+    torch.compile(
+        lambda x: (x + 1).lgamma().exp().digamma() * 2, backend="omep", options=STOCK_ORT
+    )(x)
+    for function in (lambda x: x.sin() * 2, lambda x: x.cos() * 2):
+        torch.compile(function, backend="omep")(x.double())
+    (message,) = [str(entry.message) for entry in recwarn if entry.category is OmepWarning]
+    assert "2 of a graph's 2 operators" in message
+    assert "torch.float64 is left to torch. Convert the model" in message

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import omep.torch
-from omep.torch._dynamo import backend
+from omep.torch._dynamo import aot
 from omep.torch._export import store
 from tests.torch.support import STOCK_ORT, close
 
@@ -60,7 +60,8 @@ def cache(tmp_path, monkeypatch):
 def test_the_key_covers_constants_types_shapes_layouts_and_settings(cache):
     x = torch.randn(3, 3)
     assert source_of(lambda x: x * 2, x) == "export"
-    assert source_of(lambda other_name: other_name * 2, x) == "memory"
+    assert source_of(lambda other_name: other_name * 2, x) == "disk"
+    assert source_of(lambda x: x.mul(2), x) == "memory"
     assert source_of(lambda x: x * 3, x) == "export"
     for other in (x.int(), x[:2], x.t()):
         assert source_of(lambda x: x * 2, other) == "export"
@@ -78,7 +79,7 @@ def test_a_stored_trace_is_used_only_for_the_same_graph(cache, monkeypatch):
     x = torch.randn(3)
     source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
     source_of(lambda x: x[1:].sin() + 2, x)
-    monkeypatch.setattr(backend, "aot_autograd", None)
+    monkeypatch.setattr(aot, "aot_autograd", None)
     source_of(lambda x: x[1:].sin() + torch.tensor(2.0), x)
     source_of(lambda y: y[1:].sin() + 2, x)
     for other in (
@@ -90,12 +91,42 @@ def test_a_stored_trace_is_used_only_for_the_same_graph(cache, monkeypatch):
             source_of(other, x)
 
 
+def test_a_stored_trace_serves_other_sizes_of_a_dynamic_axis(cache, monkeypatch):
+    def head(x):
+        return x[:2].sum() + x.repeat(x.shape[0], 1).exp()
+
+    def run(size):
+        x = torch.randn(size)
+        close(compiled(x), head(x))
+
+    compiled = torch.compile(head, backend="omep", options=STOCK_ORT, dynamic=True)
+    run(6)
+    torch._dynamo.reset()
+    monkeypatch.setattr(aot, "aot_autograd", None)
+    run(10)
+    run(14)
+
+
+def test_a_stored_trace_is_not_used_where_its_guards_fail(cache, monkeypatch):
+    """The decomposition, a test double, looks at a size that dynamo does not."""
+    table = {torch.ops.aten.exp.default: lambda x: x + 1 if x.shape[0] > 5 else x - 1}
+    monkeypatch.setattr(aot, "decomposition_table", lambda *_: table)
+    for process, sizes in enumerate([(7,), (3, 8), (9, 4), (2, 6)]):
+        torch._dynamo.reset()
+        if process == 2:
+            monkeypatch.setattr(aot, "aot_autograd", None)
+        compiled = torch.compile(lambda x: x.exp(), backend="omep", options=STOCK_ORT, dynamic=True)
+        for size in sizes:
+            assert compiled(torch.zeros(size)).tolist() == [1 if size > 5 else -1] * size
+
+
 def test_a_damaged_entry_is_exported_again(cache):
     x = torch.randn(3)
     source_of(torch.tanh, x)
     store._memory.clear()
     assert source_of(torch.tanh, x) == "disk"
-    (model,) = cache.rglob("*.onnx")
-    model.write_bytes(model.read_bytes()[:-9])
+    (model,), (trace,) = cache.rglob("*.onnx"), cache.rglob("*.pickle")
+    for path in (model, trace):
+        path.write_bytes(path.read_bytes()[:-9])
     store._memory.clear()
     assert source_of(torch.tanh, x) == "export"

@@ -85,7 +85,8 @@ def test_convolution_and_pooling_train_with_their_backward_passes_in_torch(layou
         nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Tanh()
     ).to(memory_format=layout)
     model, x = copy.deepcopy(eager), torch.randn(2, 3, 8, 8).contiguous(memory_format=layout)
-    with compiled_code_runs({"convolution_backward", "max_pool2d_with_indices_backward"}):
+    pooling = {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
+    with compiled_code_runs({"convolution_backward", *pooling}):
         got = compile_strictly(model)(x)
         got.square().sum().backward()
     want = eager(x)

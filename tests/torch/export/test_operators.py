@@ -13,7 +13,7 @@ pytest.importorskip("expecttest")
 
 from tests.torch import sweep
 
-NAN, INF = torch.nan, torch.inf
+NAN, INF, LOWEST = torch.nan, torch.inf, torch.finfo(torch.float32).min
 ODD = torch.tensor([[1.0, INF, NAN, NAN], [-INF, 0, 2, -3], [NAN, 5, 1, 0]])
 TINY = torch.tensor([1e-12, -1e-7, 3e-4, 0.0, -1.0, 30.0, INF])
 LONG = torch.tensor([2**40 + 1, -(2**40) - 1, 16777217, -7, 0])
@@ -23,6 +23,16 @@ IMAGE = torch.linspace(-1, 1, 50).view(1, 2, 5, 5)
 EDGES = {
     "extremes keep NaN": (lambda x: (x.amax(1), x.amin(), x.max(), *x.min(0)), ODD, ()),
     "places of NaN": (lambda x: (x.argmax(1), x.argmin(1), x.argmax()), ODD, ()),
+    "clamps beside infinity": (
+        lambda x: (x.clamp(min=0.5), x.clamp_max(2), x.clamp(-1, 1), x.clamp(x[1], x[2]), x.relu()),
+        ODD,
+        (),
+    ),
+    "pools of NaN and infinities": (
+        lambda x: (functional.max_pool2d(x, 2, 1, 1), functional.max_pool1d(x[0], 2)),
+        torch.tensor([[[-INF, -INF, 1, NAN], [-INF, -INF, LOWEST, LOWEST], [NAN, 3, -INF, INF]]]),
+        (),
+    ),
     "sign and norm": (lambda x: (x.sign(), x.norm(INF, 1)), ODD, ()),
     "digits near zero": (lambda x: (x.log1p(), x.expm1()), TINY, ()),
     "long division": (lambda x: (x // 3, x % 3, x.div(3, rounding_mode="trunc")), LONG, ()),
@@ -78,10 +88,20 @@ def sample(infos, count):
     return [(name, infos[name]) for name in random.Random(0).sample(sorted(infos), count)]
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 40), (torch.int64, 15)], ids=str)
-def test_a_sample_of_opinfo(dtype, count):
-    infos = sample(sweep.operators(dtype), count)
-    assert_agreement({name: sweep.check_operator(info, dtype, STRICT, 2) for name, info in infos})
+@pytest.mark.parametrize(
+    ("dtypes", "count", "samples", "inputs"),
+    [
+        ([torch.float32], 40, 2, ("plain",)),
+        ([torch.float32], 8, 1, ("extremes", "saturated", "strided")),
+        (sweep.INTEGERS, 15, 1, ("extremes",)),
+    ],
+    ids=["float32", "odd float32", "integers"],
+)
+def test_a_sample_of_opinfo(dtypes, count, samples, inputs):
+    infos = sample(sweep.operators(dtypes), count)
+    assert_agreement(
+        {n: sweep.check_operator(info, dtypes, STRICT, samples, inputs=inputs) for n, info in infos}
+    )
 
 
 @pytest.mark.parametrize("training", [False, True])

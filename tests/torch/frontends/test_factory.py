@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from omep.errors import OptionError
-from omep.torch import create_compiled_model, explain_context
+from omep.torch import create_compiled_model, explain_context, get_fused_aten_ops_dispatcher
 from tests.torch.support import close, gradients, small_network
 
 RUN_BY = {
@@ -85,10 +85,36 @@ def test_fused_attention_stays_an_aten_node():
     assert "Softmax" in op_types(exported("ort", attend))
 
 
+def test_the_dispatchers_conversions_serve_torchs_exporter():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[0]
+
+    table = get_fused_aten_ops_dispatcher()
+    assert torch.ops.aten._scaled_dot_product_efficient_attention_backward.default in table
+    program = torch.onnx.export(
+        Attend().eval(), (torch.ones(1, 2, 3, 8),), custom_translation_table=table, verbose=False
+    )
+    assert "ATen" in op_types(program.model_proto)
+
+
+def test_opset_17_has_the_axes_of_a_reduction_as_attributes():
+    def function(x):
+        padded = torch.nn.functional.pad(x, (1, 2))
+        return torch.nn.functional.gelu(padded - padded.mean(1, keepdim=True)).amax(0)
+
+    model = exported("ort", function, target_opset=17, processor="cpu", order_algorithm=None)
+    onnx.checker.check_model(model, full_check=True)
+    assert model.opset_import[0].version == 17
+    assert {"Pad", "ReduceMean", "ReduceMax"} <= set(op_types(model))
+
+
 @pytest.mark.parametrize(
     ("backend", "arguments", "words"),
     [
         ("ortmodule", {}, "Use 'ort'"),
+        ("omep", {"processor": "CPU,CUDA"}, "is for the CPU"),
+        ("ort", {"order_algorithm": "RANDOM"}, "can only be 'NONE'"),
         ("tvm", {}, "Unknown back end"),
         ("ort+", {"enable_pattern": "add0"}, "Did you mean 'add_0'"),
         ("trt", {}, "has no TensorrtExecutionProvider"),

@@ -16,13 +16,13 @@ from omep.errors import OptionError
 Patterns = str | Iterable[str] | None
 
 
-def select_rewrites(enable: Patterns, disable: Patterns) -> tuple[str, ...]:
+def select_patterns(enable: Patterns, disable: Patterns) -> tuple[str, ...]:
     """Rule names from lists or comma-separated text, where ``default`` and ``all`` are groups."""
     chosen = _expand("default" if enable is None else enable) - _expand(disable or ())
     return tuple(name for name in _rules() if name in chosen)
 
 
-def apply_rewrites(model: ir.Model, names: Sequence[str]) -> dict[str, int]:
+def apply_patterns(model: ir.Model, names: Sequence[str]) -> dict[str, int]:
     """Rewrite in place, and count the matches of each rule that had any."""
     counts = {name: rewriter.RewriteRuleSet(_rules()[name]).apply_to_model(model) for name in names}
     return {name: count for name, count in counts.items() if count}
