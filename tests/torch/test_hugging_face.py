@@ -1,3 +1,6 @@
+import contextlib
+import copy
+
 import pytest
 import torch
 
@@ -7,24 +10,79 @@ from tests.torch.support import STRICT, close, compiled_code_runs
 transformers = pytest.importorskip("transformers")
 
 
+@pytest.fixture
+def recipes(monkeypatch):
+    monkeypatch.setenv("OMEP_PLACEMENT", "all")
+    monkeypatch.setenv("OMEP_ON_ERROR", "raise")
+    with torch.compiler.config.patch(dynamic_sources=""):
+        yield pytest.importorskip("examples.hugging_face")
+
+
+@contextlib.contextmanager
+def nothing_recompiles():
+    with torch.compiler.set_stance("fail_on_recompile"), compiled_code_runs() as metrics:
+        yield metrics
+
+
 def pretrained(kind, name):
+    """One layer of it, which compiles as the whole does."""
     try:
-        return kind.from_pretrained(name)
+        return kind(name, device="cpu", config_kwargs={"num_hidden_layers": 1})
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
-def test_greedy_generation_gives_eager_modes_tokens():
-    name = "distilbert/distilgpt2"
-    model = pretrained(transformers.AutoModelForCausalLM, name).eval()
-    prompt = pretrained(transformers.AutoTokenizer, name)("A compiler turns", return_tensors="pt")
-    how = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": model.config.eos_token_id}
-    want = model.generate(**prompt, **how)
-    model.forward = torch.compile(model.forward, backend="omep", options=STRICT)
-    with compiled_code_runs() as metrics:
-        assert model.generate(**prompt, **how).tolist() == want.tolist()
-    assert metrics.data["summary"]["total_inference_calls"] == 12
-    assert metrics.data["summary"]["unique_graphs"] <= 3
+def test_the_recipe_for_generate(recipes):
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    eager = transformers.LlamaForCausalLM(config).eval()
+    model = copy.deepcopy(eager)
+    recipes.compile_generator(model)
+    how = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
+    with nothing_recompiles() as metrics:
+        for length in (2, 8, 33):
+            ids = torch.randint(3, 50, (1, length))
+            prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            close(model.generate(**prompt, **how), eager.generate(**prompt, **how))
+    assert metrics.data["summary"]["total_inference_calls"] == 18
+
+
+def test_the_recipe_for_whisper(recipes):
+    config = transformers.WhisperConfig(
+        d_model=16,
+        max_source_positions=20,
+        num_mel_bins=8,
+        **{f"{part}_layers": 1 for part in ("encoder", "decoder")},
+        **{f"{part}_attention_heads": 2 for part in ("encoder", "decoder")},
+        **{f"{part}_ffn_dim": 24 for part in ("encoder", "decoder")},
+    )
+    eager = transformers.WhisperForConditionalGeneration(config).eval()
+    model, features = copy.deepcopy(eager), torch.randn(1, 8, 40)
+    recipes.compile_whisper(model)
+    with nothing_recompiles():
+        close(*(each.generate(features, max_new_tokens=7) for each in (model, eager)))
+
+
+@pytest.mark.parametrize("task", ["encode", "predict"])
+def test_the_recipes_for_sentence_transformers(task, recipes):
+    library = pytest.importorskip("sentence_transformers")
+    inputs = ["A cat sleeps on the mat.", "Yes", "Compilers translate programs, slowly."]
+    if task == "encode":
+        eager, recipe = pretrained(library.SentenceTransformer, recipes.EMBEDDER), "embedder"
+    else:
+        eager, recipe = pretrained(library.CrossEncoder, recipes.RANKER), "ranker"
+        inputs = [("Who sleeps?", text) for text in inputs]
+    model = copy.deepcopy(eager)
+    getattr(recipes, f"compile_{recipe}")(model)
+    with nothing_recompiles():
+        for batch in (inputs, inputs[1:2], inputs[:1] * 5):
+            close(getattr(model, task)(batch), getattr(eager, task)(batch))
 
 
 @torch.no_grad()

@@ -19,8 +19,8 @@ from omep.report import Report
 from omep.torch._aten.executor import init_aten_op_executor
 from omep.torch._aten.names import ATEN_DOMAIN
 from omep.torch._runtime.threads import clear_of_torchs_threads
-from omep.torch._values import HALF_DTYPES
 from omep.torch._settings import SessionSettings
+from omep.torch._values import HALF_DTYPES
 
 _FATAL_ONLY = 4
 _DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
