@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, ClassVar, Self
@@ -102,8 +103,10 @@ class Call(Struct, Step):
     def arguments_type(self) -> str:
         return f"omep_{PurePosixPath(self.header).stem}_args"
 
-    def _values(self) -> Iterator[Any]:
-        pending = list(self.members().values())
+    @functools.cached_property
+    def _values(self) -> list[Any]:
+        """Every member at any depth. Each pass asks for them again."""
+        found, pending = [], list(self.members().values())
         while pending:
             value = pending.pop()
             if isinstance(value, Struct | tuple):
@@ -111,16 +114,17 @@ class Call(Struct, Step):
             elif isinstance(value, Epilogue):
                 pending += [value.value, value.target and Out(value.target)]
             else:
-                yield value
+                found.append(value)
+        return found
 
     def sources(self) -> tuple[Tensor, ...]:
-        return tuple(value for value in self._values() if isinstance(value, Tensor))
+        return tuple(value for value in self._values if isinstance(value, Tensor))
 
     def targets(self) -> tuple[Tensor, ...]:
-        return tuple(value.tensor for value in self._values() if isinstance(value, Out))
+        return tuple(value.tensor for value in self._values if isinstance(value, Out))
 
     def own_sizes(self) -> tuple[Size, ...]:
-        return tuple(value for value in self._values() if isinstance(value, Sym))
+        return tuple(value for value in self._values if isinstance(value, Sym))
 
 
 class MatrixCall(Call):
