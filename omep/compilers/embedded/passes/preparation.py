@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.ir.expr import Buffer
-from omep.compilers.embedded.ir.steps import Loop, Program
-from omep.compilers.embedded.ir.tensor import empty, view
+from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.target import Target
-from omep.graph import symbolic as sym
 
 
 def constant_buffers(program: Program) -> set[Buffer]:
@@ -29,13 +27,3 @@ def split_off_preparation(program: Program, target: Target) -> None:
     for step in steps:
         is_early = bool(step.writes()) and constant.issuperset(step.writes())
         (program.preparation if is_early else program.steps).append(step)
-
-    # ORT frees the weights, so those that a run reads as they are become copies.
-    copies = []
-    for buffer in program.readers():
-        if buffer.weight is not None:
-            flat = (sym.product(buffer.sizes),)
-            original = empty(buffer.dtype, flat)
-            original.buffer.weight, buffer.weight = buffer.weight, None
-            copies.append(Loop(view(buffer, flat), original))
-    program.preparation[:0] = copies

@@ -9,6 +9,7 @@ from omep.compilers.embedded.ir.calls import Call
 from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.render.driver import Driver
 from omep.compilers.embedded.render.loops import PARAMETERS
+from omep.graph import symbolic as sym
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ def render_library(program: Program, lanes: int) -> Source:
         for steps in (program.preparation, program.steps)
     )
     prepared = {buffer for step in program.preparation for buffer in step.writes()}
-    kept = {buffer: slot for slot, buffer in enumerate(b for b in late if b in prepared)}
-    weights = {buffer: buffer.weight for buffer in early if buffer.weight is not None}
+    # Weights that a run reads as they are come first, among the weights and among what is kept.
+    held = [buffer for buffer in late if buffer.weight is not None]
+    lasting = (*held, *(buffer for buffer in late if buffer in prepared))
+    kept = {buffer: slot for slot, buffer in enumerate(lasting)}
+    weights = {buffer: buffer.weight for buffer in (*held, *early) if buffer.weight is not None}
+    held_bytes = [sym.product(buffer.sizes) * buffer.dtype.numpy.itemsize for buffer in held]
     loop_names: dict[str, str] = {}
 
     given = {buffer: f"inputs[{position}].data" for position, buffer in enumerate(weights)}
@@ -48,6 +53,6 @@ def render_library(program: Program, lanes: int) -> Source:
         *(f"LOOP void {name}({PARAMETERS}) {{\n{body}\n}}" for body, name in loop_names.items()),
         prepare,
         run,
-        f"EXPORT_REGION({len(kept)})\n",
+        f"EXPORT_REGION({', '.join(map(str, [len(kept), len(held), *held_bytes]))})\n",
     ]
     return Source("\n\n".join(sections), calls, tuple(weights.values()))

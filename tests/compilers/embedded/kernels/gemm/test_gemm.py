@@ -152,8 +152,7 @@ def test_vectors_other_types_and_values_that_are_not_finite():
 def test_bias_activation_and_residual_need_no_loop_of_their_own():
     x = fed((2, 5, 64), (1, 3, 64))
     layer = op("Add", with_epilogue(op("MatMul", x, random(64, 64)), random(64)), x)
-    # The one loop keeps the bias when the session is created.
-    assert (calls([layer], "f32_gemm"), calls([layer], "run_loop")) == (1, 1)
+    assert (calls([layer], "f32_gemm"), calls([layer], "run_loop")) == (1, 0)
     check([layer])
 
 
