@@ -24,6 +24,9 @@ from omep.graph.model import DType, Graph, Node, TensorType
 
 #: ORT has few kernels for bfloat16, so leaving it such a node for speed would fail the session.
 _BFLOAT16_GAIN = 1e9
+_ORT_RUNS_IN_BFLOAT16 = frozenset(
+    {"Cast", "Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Transpose", "Unsqueeze"}
+)
 
 
 def survey(graph: Graph, target: Target) -> Survey:
@@ -34,7 +37,7 @@ def survey(graph: Graph, target: Target) -> Survey:
     inference = ShapeInference(rewritten, lambda body: survey(body, target).types)
     refusals: dict[int, str] = {}
     gains = {
-        node.origin: _BFLOAT16_GAIN if _has_bfloat16(graph, node) else 0.0 for node in numbered
+        node.origin: _BFLOAT16_GAIN if _lacks_kernel(graph, node) else 0.0 for node in numbered
     }
     found: dict[str, TensorType] = {}
     for node in rewritten.nodes:
@@ -52,8 +55,9 @@ def survey(graph: Graph, target: Target) -> Survey:
     return Survey(refusals, types, {i: gains[i] for i in gains.keys() - refusals}, counts)
 
 
-def _has_bfloat16(graph: Graph, node: Node) -> bool:
-    return any(graph.types[n].dtype == DType.BFLOAT16 for n in node.inputs if n in graph.types)
+def _lacks_kernel(graph: Graph, node: Node) -> bool:
+    dtypes = (graph.types[name].dtype for name in node.inputs if name in graph.types)
+    return node.op_type not in _ORT_RUNS_IN_BFLOAT16 and DType.BFLOAT16 in dtypes
 
 
 def _rewritten(graph: Graph, rewrites: Iterable[Rewrite], target: Target) -> Graph:
