@@ -1,6 +1,7 @@
 """Checks random graphs against stock ONNX Runtime, with every tensor against a guard page.
 
-A seed always gives the same graph. A wrong one is shrunk and printed.
+With --speed, times larger ones beside it instead. A seed always gives the same graph. A wrong or
+slow one is shrunk and printed.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tools.random_graphs import speed
 from tools.random_graphs.campaign import run
 from tools.random_graphs.judge import Setup
 
@@ -22,8 +24,12 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="just these graphs")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--no-shrink", action="store_true", help="only name the wrong seeds")
+    parser.add_argument("--speed", action="store_true", help="time graphs of realistic sizes")
+    parser.add_argument("--threads", type=int, default=1, help="for each engine, with --speed")
     arguments = parser.parse_args()
     seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
+    if arguments.speed:
+        return int(not speed.run(seeds, arguments.threads, not arguments.no_shrink))
     groups = itertools.groupby(seeds, lambda seed: seed // _GRAPHS_TO_A_MODEL)
     models = [(list(group), Setup.of(number), not arguments.no_shrink) for number, group in groups]
     counts = collections.Counter()

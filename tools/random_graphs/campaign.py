@@ -21,7 +21,7 @@ def _silence():
     onnxruntime.set_default_logger_severity(4)
 
 
-def _isolated(function, *arguments):
+def isolated(function, *arguments):
     """A failure comes back as a ``WrongError``."""
     if getattr(_own, "worker", None) is None:
         _own.worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence)
@@ -62,16 +62,16 @@ def _kind(error):
 
 def _shrunk(seed, setup, error):
     def fails(smaller):
-        found = _isolated(_check, [smaller], setup)
+        found = isolated(_check, [smaller], setup)
         return isinstance(found, WrongError) and _kind(found) == _kind(error)
 
-    case = shrink(_isolated(generate, seed, setup.opset), fails)
-    return f"{_isolated(_check, [case], setup).args[0]}\n{case}"
+    case = shrink(isolated(generate, seed, setup.opset), fails)
+    return f"{isolated(_check, [case], setup).args[0]}\n{case}"
 
 
 def run(seeds, setup, shrinks):
     """Together if all goes well, else in parts."""
-    found = _isolated(_check_seeds, seeds, setup)
+    found = isolated(_check_seeds, seeds, setup)
     if not isinstance(found, WrongError):
         return found + collections.Counter(graphs=len(seeds))
     if len(seeds) > 1:
@@ -82,7 +82,7 @@ def run(seeds, setup, shrinks):
             print(f"seeds {seeds}, only together, {setup}: {found.args[0]}\n", flush=True)
             counts["wrong graphs"] += 1
         return counts
-    if _isolated(_expect_seed, seeds[0], setup):
+    if isolated(_expect_seed, seeds[0], setup):
         return collections.Counter({"graphs that ORT cannot run": 1})
     words = _shrunk(seeds[0], setup, found) if shrinks else found.args[0]
     print(f"seed {seeds[0]}, {setup}: {words}\n", flush=True)

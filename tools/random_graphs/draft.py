@@ -16,7 +16,8 @@ NUMBERS = (*FLOAT * 8, np.int64, np.int64, np.int32, np.float64, np.uint8, np.in
 ANY = (*NUMBERS, np.bool_)
 
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 15, 16, 17, 24, 31, 33, 49, 70, 130)
-_MOST_ELEMENTS = 60_000
+#: One graph in so many has float16 where the others have float32.
+_HALF_EVERY = 12
 
 
 class RejectedError(Exception):
@@ -33,10 +34,15 @@ def is_static(size):
 
 
 class Draft:
+    feeds = tuple(FEEDS)
+    value_type = Value
+    most_elements = 60_000
+
     def __init__(self, seed, opset):
         self.seed, self.opset = seed, opset
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.nodes, self.values = [], {}
+        self.float = np.float16 if seed % _HALF_EVERY == _HALF_EVERY - 1 else np.float32
         #: The values that later steps may build on.
         self.open = []
 
@@ -63,13 +69,20 @@ class Draft:
             size[EMPTY] = self.choose(0, 0, 1, 3)
         return size
 
+    def width(self, *small):
+        """A layer's number of outputs."""
+        return self.choose(*small)
+
+    def own_type(self, dtype):
+        return self.float if dtype == np.float32 else dtype
+
     def shape(self, rank):
         most = (130, 130, 70, 17, 9, 6)[rank]
         return [self.size(most=most) for _ in range(rank)]
 
-    def _keep(self, arrays, **facts):
+    def keep(self, arrays, **facts):
         arrays = tuple(arrays)
-        sizes = Value("", arrays, ()).sizes
+        sizes = self.value_type("", arrays, ()).sizes
         # Sizes that agree at first share a name, whatever later feeds do.
         declared = tuple(
             int(size[0])
@@ -77,18 +90,20 @@ class Draft:
             else self.choose(f"g{self.seed}_n{size[0]}", None)
             for size in sizes
         )
-        value = Value(f"g{self.seed}_v{len(self.values)}", arrays, declared, **facts)
+        value = self.value_type(f"g{self.seed}_v{len(self.values)}", arrays, declared, **facts)
         self.values[value.name] = value
         return value
 
     def constant(self, array, dtype=None):
-        return self._keep([np.array(array, dtype)] * len(FEEDS), is_constant=True)
+        return self.keep(
+            [np.array(array, self.own_type(dtype))] * len(self.feeds), is_constant=True
+        )
 
     def integers(self, *values):
         return self.constant(values, np.int64)
 
     def _contents(self, shape, dtype, feed):
-        need(np.prod(shape) <= _MOST_ELEMENTS)
+        need(np.prod(shape) <= self.most_elements)
         if dtype == np.bool_:
             return np.array(self.numbers.random(shape) < 0.7)
         if np.dtype(dtype).kind != "f":
@@ -102,14 +117,15 @@ class Draft:
     def operand(self, sizes, dtype=np.float32, *, constant=0.4, contents=None):
         """A new input or weight. In the bad feed, one of its sizes may not fit."""
         sizes = [np.broadcast_to(size, len(FEEDS)).copy() for size in sizes]
+        dtype = self.own_type(dtype)
         contents = contents or (lambda shape, feed: self._contents(shape, dtype, feed))
         if all(map(is_static, sizes)) and self.chance(constant):
             return self.constant(contents([size[0] for size in sizes], USUAL), dtype)
         dynamic = [size for size in sizes if not is_static(size)]
         if dynamic and self.chance(0.2):
             self.choose(*dynamic)[BAD] += 1
-        shapes = ([size[feed] for size in sizes] for feed in FEEDS)
-        return self._keep(np.array(contents(s, feed), dtype) for feed, s in enumerate(shapes))
+        shapes = ([size[feed] for size in sizes] for feed in self.feeds)
+        return self.keep(np.array(contents(s, feed), dtype) for feed, s in enumerate(shapes))
 
     def broadcastable(self, sizes, *, lower_rank=True):
         """Sizes that broadcast to these, some of them only under one feed."""
@@ -139,6 +155,7 @@ class Draft:
 
     def pick(self, dtypes=ANY, ranks=range(6), *, exact=False):
         """Most often a recent result, else a new input."""
+        dtypes = [*map(self.own_type, dtypes)]
         fitting = [
             value
             for value in self.open
@@ -170,10 +187,12 @@ class Draft:
             if isinstance(attribute, np.ndarray):
                 attributes[key] = numpy_helper.from_array(attribute)
         node = helper.make_node(op_type, [v.name if v else "" for v in inputs], names, **attributes)
-        runs = self._run(node, given)
+        runs = self.run(node, given)
+        # ORT keeps float32 between some operators on float16, and rounds between others.
+        rounds = rounds or runs[0][0].dtype == np.float16
         is_exact = not rounds and all(value.is_exact for value in given)
         results = [
-            self._keep(
+            self.keep(
                 (run and run[i] for run in runs), is_exact=is_exact or runs[0][i].dtype.kind != "f"
             )
             for i in range(outputs)
@@ -187,7 +206,7 @@ class Draft:
             return self.add(op_type, x, self.integers(*axes), **attributes)
         return self.add(op_type, x, axes=axes, **attributes)
 
-    def _run(self, node, given):
+    def run(self, node, given):
         loose = [Value(v.name, v.arrays, (None,) * v.rank, v.is_constant) for v in given]
         model = make_model([node], loose, node.output, self.opset).SerializeToString()
         try:
@@ -195,7 +214,7 @@ class Draft:
         except Exception:
             raise RejectedError from None
         runs = []
-        for feed in FEEDS:
+        for feed in self.feeds:
             arrays = {v.name: v.arrays[feed] for v in given if not v.is_constant}
             runs.append(None)
             if all(array is not None for array in arrays.values()):
@@ -205,13 +224,13 @@ class Draft:
                     need(feed == BAD or (feed != USUAL and self.chance(0.3)))
         for run in filter(None, runs):
             for array, usual in zip(run, runs[USUAL], strict=True):
-                need(array.ndim == usual.ndim <= 5 and array.size <= _MOST_ELEMENTS)
+                need(array.ndim == usual.ndim <= 5 and array.size <= self.most_elements)
         return runs
 
     def case(self):
         made = {name for node in self.nodes for name in node.output}
         results = [value.name for value in self.open if value.name in made]
-        whole = Case(self.seed, self.opset, tuple(self.nodes), self.values, (), tuple(FEEDS))
+        whole = Case(self.seed, self.opset, tuple(self.nodes), self.values, (), self.feeds)
         nodes = whole.with_outputs(results).nodes
         read = {name for node in nodes for name in node.input}
         names = [name for node in nodes for name in node.output]

@@ -9,8 +9,8 @@ from tools.random_graphs.draft import Draft, RejectedError
 _STEPS = operators.STEPS | shapes.STEPS | patterns.STEPS | layers.STEPS
 
 
-def generate(seed, opset):
-    draft = Draft(seed, opset)
+def generate(seed, opset, kind=Draft):
+    draft = kind(seed, opset)
     left = draft.random.randint(1, 5)
     while left:
         (step,) = draft.random.choices(list(_STEPS), list(_STEPS.values()))

@@ -18,6 +18,8 @@ from tools.sessions import guard_pages, settings
 
 #: Of the largest value wanted, or of 1 if that is smaller.
 TOLERANCE = 1e-4
+#: The same for a graph with float16: two units in the last place.
+HALF_TOLERANCE = 2e-3
 #: Errors for empty tensors that docs/reliability.md lists as differences from ORT.
 _KNOWN_ERRORS = ("Reshape: size 0 would copy", "Reshape: -1 is ambiguous", "Concat: sizes on")
 
@@ -74,13 +76,13 @@ def _in_float64(case, feed):
     from onnx.reference import ReferenceEvaluator
 
     def widened(array):
-        return array.astype(float) if array is not None and array.dtype == np.float32 else array
+        return array.astype(float) if array is not None and array.dtype.kind == "f" else array
 
     values = {k: replace(v, arrays=tuple(map(widened, v.arrays))) for k, v in case.values.items()}
     case = replace(case, values=values)
     model = model_of(case)
     for attribute in (a for node in model.graph.node for a in node.attribute):
-        if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
+        if attribute.name == "to" and attribute.i in (TensorProto.FLOAT, TensorProto.FLOAT16):
             attribute.i = TensorProto.DOUBLE
         elif attribute.t.data_type == TensorProto.FLOAT:
             wide = np.frombuffer(attribute.t.raw_data, np.float32).astype(float)
@@ -96,7 +98,7 @@ def _gist(error):
     return str(error).partition("Status Message: ")[2].strip()[-200:] or str(error)
 
 
-def _complaint(got, wanted):
+def _complaint(got, wanted, tolerance):
     if isinstance(got, Exception) or isinstance(wanted, Exception):
         if isinstance(got, Exception) == isinstance(wanted, Exception):
             return None
@@ -106,18 +108,21 @@ def _complaint(got, wanted):
             else f"only omep raises: {_gist(got)}"
         )
     for index, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
-        if ours.dtype != theirs.dtype or _error(ours, theirs) > TOLERANCE:
+        if ours.dtype != theirs.dtype or _error(ours, theirs) > tolerance:
             with np.printoptions(threshold=24, precision=5):
                 shown = (f"{array.shape} {array.ravel()}" for array in (ours, theirs))
                 return "output {} is {}, not {}".format(index, *shown)
     return None
 
 
-def _verdict(case, feed, got, wanted, setup):
-    complaint = _complaint(got, wanted)
+def verdict(case, feed, got, wanted, setup):
+    """How a run agrees with ORT's. Raises ``WrongError`` if it does not."""
+    has_halves = any(value.dtype == np.float16 for value in case.values.values())
+    tolerance = HALF_TOLERANCE if has_halves else TOLERANCE
+    complaint = _complaint(got, wanted, tolerance)
     if complaint is None:
         return "both raise" if isinstance(got, Exception) else "same answer"
-    if setup.optimize and not _complaint(got, expectations(case, optimize=False)[feed]):
+    if setup.optimize and not _complaint(got, expectations(case, optimize=False)[feed], tolerance):
         return "as ORT without its optimiser"
     arrays = (case.values[name].arrays[feed] for node in case.nodes for name in node.input if name)
     has_empty = any(array is not None and array.size == 0 for array in arrays)
@@ -129,8 +134,8 @@ def _verdict(case, feed, got, wanted, setup):
         if has_empty:
             return "only ORT raises, with an empty tensor"
     elif (truth := _in_float64(case, feed)) and all(
-        _error(ours, theirs) <= TOLERANCE
-        or _error(ours, exact) <= max(TOLERANCE, 4 * np.nan_to_num(_error(theirs, exact), posinf=0))
+        _error(ours, theirs) <= tolerance
+        or _error(ours, exact) <= max(tolerance, 4 * np.nan_to_num(_error(theirs, exact), posinf=0))
         for ours, theirs, exact in zip(got, wanted, truth, strict=True)
     ):
         return "settled by float64"
@@ -181,5 +186,5 @@ def judge(cases, expected, setup):
     for feed in cases[0].feeds:
         results = _results(session, cases, expected, feed)
         for case, got, wanted in zip(cases, results, expected, strict=True):
-            counts[_verdict(case, feed, got, wanted[feed], setup)] += 1
+            counts[verdict(case, feed, got, wanted[feed], setup)] += 1
     return counts

@@ -36,7 +36,7 @@ def convolution(d):
     need(x.always(np.isfinite))
     window, channels = _window(d, x.rank - 2), int(x.sizes[1][0])
     group = d.choose(1, 1, 1, channels, 2 - channels % 2)
-    each = d.choose(1, 1, 2) if group == channels > 1 else d.choose(1, 3, 8, 16, 19)
+    each = d.choose(1, 1, 2) if group == channels > 1 else d.width(1, 3, 8, 16, 19)
     transposes = d.chance(0.25)
     sizes = [channels, each] if transposes else [each * group, channels // group]
     weight = d.operand([*sizes, *window["kernel_shape"]], constant=1)
@@ -108,13 +108,25 @@ def quantised(d):
 def recurrent(d):
     op_type, gates = d.choose(("LSTM", 4), ("GRU", 3))
     direction = d.choose("forward", "reverse", "bidirectional")
-    ways, hidden, width = 1 + (direction == "bidirectional"), d.choose(1, 5, 16), d.choose(1, 4, 9)
+    ways, hidden, width = 1 + (direction == "bidirectional"), d.width(1, 5, 16), d.width(1, 4, 9)
     # With no steps or an empty batch, ORT ends the process or leaves outputs unwritten.
-    steps, batch = (np.maximum(d.size(most=5), 1) for _ in range(2))
+    steps, batch = (np.maximum(d.size(most=most), 1) for most in (5, 4))
     x = d.operand([steps, batch, width], constant=0)
     need(x.always(np.isfinite))
     shapes = [gates * hidden, width], [gates * hidden, hidden], [2 * gates * hidden]
-    weights = [d.constant(0.3 * d.numbers.standard_normal([ways, *s]), np.float32) for s in shapes]
+    scale = min(0.3, 1.2 / max(hidden, width) ** 0.5)
+    weights = [
+        d.constant(scale * d.numbers.standard_normal([ways, *s]), np.float32) for s in shapes
+    ]
+    if d.chance(0.4):
+        weights.append(
+            d.operand(
+                [batch],
+                np.int32,
+                constant=0,
+                contents=lambda shape, feed: d.numbers.integers(1, steps[feed] + 1, shape),
+            )
+        )
     attributes = {"hidden_size": hidden, "direction": direction}
     attributes |= {"linear_before_reset": d.choose(0, 1)} if op_type == "GRU" else {}
     results = d.add(op_type, x, *weights, outputs=gates - 1, rounds=True, **attributes)

@@ -20,13 +20,13 @@ def smooth_function(d):
     need(x.always(is_modest))
     op_type = d.choose(
         *("Exp", "Tanh", "Erf", "Sigmoid", "Gelu", "Softplus", "Softsign", "Elu", "Selu", "Mish"),
-        *("Celu", "HardSigmoid", "HardSwish", "LeakyRelu", "Sin", "Cos", "Atan", "Swish"),
+        *("Celu", "HardSigmoid", "HardSwish", "LeakyRelu", "Sin", "Cos", "Atan", "Swish", "Asinh"),
     )
     return d.add(op_type, x, rounds=True)
 
 
 def steep_function(d):
-    op_type = d.choose("Log", "Sqrt", "Reciprocal", "Acos", "Atanh", "Tan")
+    op_type = d.choose("Log", "Sqrt", "Reciprocal", "Acos", "Atanh", "Tan", "Asin", "Acosh")
     x = d.pick(REAL, exact=True)
     return d.add(op_type, d.add("Abs", x) if d.chance(0.6) else x, rounds=True)
 
@@ -62,7 +62,7 @@ def division(d):
 def power(d):
     x = d.pick(WIDE, exact=True)
     need(x.always(is_modest))
-    exponent = d.choose(2, 3, 1, 0, 4, *([0.5, -1, -0.5] if x.dtype.kind == "f" else []))
+    exponent = d.choose(2, 3, 1, 0, 4, *([0.5, -1, -0.5, 1.7] if x.dtype.kind == "f" else []))
     return d.add("Pow", x, d.constant(exponent, x.dtype), rounds=True)
 
 
@@ -97,8 +97,8 @@ def clip(d):
 
 
 def cast(d):
-    x, to = d.pick(exact=True), d.choose(1, 1, 2, 3, 4, 5, 6, 7, 7, 9, 11, 12, 13)
-    if x.dtype.kind == "f" and to not in (1, 9, 11):
+    x, to = d.pick(exact=True), d.choose(1, 1, 2, 3, 4, 5, 6, 7, 7, 9, 10, 11, 12, 13)
+    if x.dtype.kind == "f" and to not in (1, 9, 10, 11):
         # ONNX leaves a float that does not fit the integer undefined.
         need(x.always(lambda a: (a < 127) & (a > (-1 if to in (2, 4, 12, 13) else -128))))
     return d.add("Cast", x, to=to)

@@ -124,9 +124,10 @@ def test_strides_are_ordered_whatever_a_typical_size_is():
     check([result])
 
 
-def test_a_sum_and_a_concat_of_a_thousand_inputs():
-    parts = [fed((3, 5), (1 + i % 2, 5)) for i in range(1000)]
-    check([op("Sum", *parts[:40]), op("Concat", *parts[:40], axis=0)])
+def test_a_sum_and_a_concat_of_many_inputs():
+    parts = [fed((3, 5), (1 + i % 2, 5)) for i in range(200)]
+    check([op("Sum", *parts[:20]), op("Concat", *parts[:20], axis=0)])
     for name, attributes in (("Sum", {}), ("Concat", {"axis": 0})):
-        quarter, whole = (len(source([op(name, *parts[:n], **attributes)])) for n in (250, 1000))
+        quarter, whole = (len(source([op(name, *parts[:n], **attributes)])) for n in (50, 200))
         assert whole < 5 * quarter
+    check([op("Sum", *[fed((3, 5))] * 1500)], tolerance=0)

@@ -1,0 +1,117 @@
+"""Times random graphs beside stock ORT, with omep's default options."""
+
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime
+
+import omep
+from omep.analysis.timing import race
+from tools.random_graphs.campaign import isolated
+from tools.random_graphs.case import model_of
+from tools.random_graphs.draft import USUAL
+from tools.random_graphs.generate import generate, shrink
+from tools.random_graphs.judge import Setup, WrongError, verdict
+from tools.random_graphs.large import LargeDraft
+from tools.sessions import settings
+
+#: A graph loses if it is slower than this share of ORT's speed, and by more than so many seconds.
+LEAST_RATIO, MARGIN = 0.97, 2e-6
+#: For each engine: in the first trial of a graph, and in each repeat of a loss.
+_SECONDS = 0.015, 0.04, 0.04, 0.08
+
+
+@dataclass(frozen=True)
+class Trial:
+    """ORT's seconds for a run, and how many times as fast omep is."""
+
+    seconds: float
+    ratio: float
+
+    @property
+    def is_loss(self):
+        return self.ratio < LEAST_RATIO and self.seconds / self.ratio - self.seconds > MARGIN
+
+    def __str__(self):
+        ours = self.seconds / self.ratio
+        return f"{self.ratio:.2f}×, {ours * 1e6:.1f} µs against ORT's {self.seconds * 1e6:.1f}"
+
+
+def _sessions(model, threads):
+    providers = [("OnnxMlirProvider", {"compiler": "embedded", "on_error": "raise"})]
+    theirs = onnxruntime.InferenceSession(model, settings(threads, spins=True))
+    try:
+        return theirs, omep.InferenceSession(model, settings(threads, spins=True), providers)
+    except Exception as error:
+        raise WrongError(f"no session: {error}") from error
+
+
+def _trial(sessions, feed, seconds):
+    engines = {name: lambda s=session: s.run(None, feed) for name, session in enumerate(sessions)}
+    theirs, ours = race(engines, seconds, pause=False).values()
+    return Trial(theirs.seconds, ours.speedup_over(theirs).ratio)
+
+
+def measure(case, threads):
+    """``None`` if all stays on ORT. A loss counts only if it repeats, each time in new sessions."""
+    model, feed = model_of(case).SerializeToString(), case.feed(USUAL)
+    trials = []
+    for seconds in _SECONDS:
+        sessions = _sessions(model, threads)
+        if not sessions[1].report().regions:
+            return None
+        if not trials:
+            wanted, got = (session.run(None, feed) for session in sessions)
+            verdict(case, USUAL, got, wanted, Setup(case.opset, True, "", None))
+        trials.append(_trial(sessions, feed, seconds))
+        if not trials[-1].is_loss:
+            return trials[-1]
+    return sorted(trials, key=lambda trial: trial.ratio)[len(trials) // 2]
+
+
+def _loses(case, threads):
+    trial = measure(case, threads)
+    return trial is not None and trial.is_loss
+
+
+def _check(seed, threads, shrinks):
+    """The trial, and for a loss the words that describe it."""
+    case = generate(seed, Setup.of(seed).opset, LargeDraft)
+    try:
+        trial = measure(case, threads)
+    except WrongError:
+        raise
+    except Exception:
+        return None, "ORT cannot run it"
+    if trial is None or not trial.is_loss:
+        return trial, ""
+    if not shrinks:
+        return trial, f"{trial}\n{case}"
+    small = shrink(case, lambda smaller: _loses(smaller, threads))
+    return trial, f"{trial}; shrunk, {measure(small, threads)}\n{small}"
+
+
+def run(seeds, threads, shrinks):
+    """Print each loss and the spread of the ratios. Return whether all was well."""
+    ratios, counts = [], dict.fromkeys(("left on ORT", "that ORT cannot run", "lost", "wrong"), 0)
+    for seed in seeds:
+        found = isolated(_check, seed, threads, shrinks)
+        trial, words = (None, found.args[0]) if isinstance(found, WrongError) else found
+        if trial is not None:
+            ratios.append(trial.ratio)
+            counts["lost"] += trial.is_loss
+        elif isinstance(found, WrongError):
+            counts["wrong"] += 1
+        else:
+            counts["that ORT cannot run" if words else "left on ORT"] += 1
+        if words:
+            print(f"seed {seed}: {words}\n", flush=True)
+    for words, count in {"timed": len(ratios), **counts}.items():
+        print(f"{count:7} graphs {words}")
+    if ratios:
+        shares = (0, 1, 5, 25, 50, 75, 95, 100)
+        spread = zip(shares, np.percentile(ratios, shares), strict=True)
+        print("percentiles of the speedup:", ", ".join(f"{n}: {r:.2f}×" for n, r in spread))
+        print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}×")
+    return not counts["lost"] and not counts["wrong"]
