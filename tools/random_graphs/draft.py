@@ -95,9 +95,9 @@ class Draft:
         return value
 
     def constant(self, array, dtype=None):
-        return self.keep(
-            [np.array(array, self.own_type(dtype))] * len(self.feeds), is_constant=True
-        )
+        with np.errstate(over="ignore"):
+            array = np.array(array, self.own_type(dtype))
+        return self.keep([array] * len(self.feeds), is_constant=True)
 
     def integers(self, *values):
         return self.constant(values, np.int64)

@@ -95,8 +95,9 @@ class Builder:
         copy = empty(x.dtype, x.shape, order)
         turns = x.innermost_axis() != copy.innermost_axis() and order != x.memory_order()
         axis = copy.innermost_axis()
-        steps = [stride_length(n.at.strides[axis]) for n in loads(x.expr) if axis is not None]
-        if turns and max(steps, default=0) > _SHORT_STRIDE:
+        widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
+        steps = [stride_length(load.at.strides[axis]) for load in widest if axis is not None]
+        if turns and min(filter(None, steps), default=0) > _SHORT_STRIDE:
             # Compute along the operands' own rows, and then only transpose.
             x = self.in_memory(x)
         self.store(copy, x)

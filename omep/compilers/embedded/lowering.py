@@ -192,6 +192,9 @@ class GraphLowering:
     def _settle(self, name: str, tensor: Tensor) -> Tensor:
         """Store a result if leaving it as an expression would repeat work."""
         tensor = _folded(tensor)
+        if name in self._outputs and tensor.is_view and tensor.buffer.input is not None:
+            # Later nodes read the copy that the output needs anyway, and follow its layout.
+            return self.builder.dense(tensor)
         if tensor.is_view or not tensor.expr.children:
             return tensor
         if name in self._outputs:

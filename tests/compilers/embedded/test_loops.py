@@ -131,3 +131,13 @@ def test_a_sum_and_a_concat_of_many_inputs():
         quarter, whole = (len(source([op(name, *parts[:n], **attributes)])) for n in (50, 200))
         assert whole < 5 * quarter
     check([op("Sum", *[fed((3, 5))] * 1500)], tolerance=0)
+
+
+def test_an_operand_that_lies_across_the_others_is_transposed_first(machine):
+    x = dynamic((2, 19, 21), (2, 19, 21), (1, 19, 21), (2, 0, 3))
+    turned = op(
+        "Transpose", dynamic((2, 21, 19), (1, 21, 1), (2, 1, 19), (2, 3, 1)), perm=[0, 2, 1]
+    )
+    result = op("Add", turned, x)
+    assert calls([result], "transpose") == 1
+    check([result], machine=machine, tolerance=0)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from omep.compilers.embedded.ir.arithmetic import compute, cost
-from omep.compilers.embedded.ir.expr import Expr, Reduce, loads, rewrite, walk
+from omep.compilers.embedded.ir.expr import Expr, Load, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
-from omep.compilers.embedded.ir.tensor import Tensor, empty, stride_length
+from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
 
 #: Arithmetic that costs this much is stored rather than repeated for each row.
 _WORTH_STORING = 6
@@ -18,6 +19,11 @@ _WORTH_STORING = 6
 SHORTEST_LANE_REDUCTION = 8
 #: Elements in a matrix for which the call of the transposing kernel pays.
 _SMALLEST_TRANSPOSE = 64
+#: Lanes this many elements apart still share their cache lines.
+_SHORT_STRIDE = 4
+#: So many lines stay in the cache from row to row, however they lie.
+_FEW_STREAMS = 8
+_FEW_ELEMENTS = 4096
 
 
 def expand_softmax(program: Program, target: Target) -> None:
@@ -66,10 +72,39 @@ def _shaped(loop: Loop) -> Iterator[Step]:
         earlier.append(Loop(stored, part))
         return stored.expr
 
+    def transpose_first(node: Expr) -> Expr | None:
+        if isinstance(node, Load) and (found := _transposed(value.part(node))):
+            earlier.append(found[0])
+            return found[1]
+        return node if isinstance(node, Reduce) else None
+
     expr = rewrite(value.expr, store_if_repeated)
+    if not value.is_view:
+        expr = rewrite(expr, transpose_first)
     for step in earlier:
         yield from _shaped(step)
     yield Loop(target, Tensor(value.shape, expr))
+
+
+def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:
+    """For a large view of which each lane would read another cache line: a copy, and its load."""
+    if not x.is_view or stride_length(x.strides[-1]) <= _SHORT_STRIDE:
+        return None
+    axis = next((a for a, s in enumerate(x.strides) if _is_flag(s)), None)
+    is_large = sym.highest(x.shape[-1]) > _FEW_STREAMS and sym.highest(x.count) >= _FEW_ELEMENTS
+    if axis is None or not is_large:
+        return None
+    # The kernel needs a stride of 1, so an axis that turns out to be broadcast is copied once.
+    flag = x.strides[axis]
+    shape = replaced(x.shape, axis, sym.select(flag, x.shape[axis], 1))
+    copy = empty(x.dtype, shape)
+    load = copy.restrided(x.shape, lambda old: replaced(old, axis, old[axis] * flag))
+    return Loop(copy, x.restrided(shape, lambda old: replaced(old, axis, 1))), load.expr
+
+
+def _is_flag(stride: Size) -> bool:
+    """Whether it is 1, unless its axis is broadcast."""
+    return sym.lowest(stride) >= 0 and sym.highest(stride) == 1
 
 
 def _reduces_contiguous_rows(value: Tensor) -> bool:

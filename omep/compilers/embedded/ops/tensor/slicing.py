@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
@@ -110,11 +112,21 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
     for x in parts:
         for other in set(range(x.rank)) - {axis}:
             shape[other] = b.require_equal(shape[other], x.shape[other], "sizes on another axis")
-    result = empty(first.dtype, shape, max(parts, key=lambda x: len(x.expr.axes)).memory_order())
+    result = empty(first.dtype, shape, _commonest_order(parts))
     for start, x in zip(starts, parts, strict=True):
         part = result.sliced(axis, start, x.shape[axis])
         b.store(part, x.restrided(part.shape, lambda strides: strides))
     return result
+
+
+def _commonest_order(parts: list[Tensor]) -> tuple[int, ...]:
+    """The order of axes in which most elements lie already."""
+    widest = max(len(x.expr.axes) for x in parts)
+    elements: Counter[tuple[int, ...]] = Counter()
+    for x in parts:
+        if len(x.expr.axes) == widest:
+            elements[tuple(x.memory_order())] += sym.hint(x.count)
+    return elements.most_common(1)[0][0]
 
 
 @operator("Tile", reads=Reads.MEMORY, accepts=HALVES)
