@@ -44,6 +44,10 @@ def storing_cost(x: Tensor) -> float:
     return sym.hint(x.count) * x.dtype.numpy.itemsize * 1e-4
 
 
+def _has_only_bytes(x: Tensor) -> bool:
+    return all(node.dtype.bits == 8 for node in (x.expr, *loads(x.expr)))
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -85,6 +89,9 @@ class Builder:
     def store(self, target: Tensor, value: Tensor) -> None:
         """Fill a view of a new buffer."""
         self.emit(Loop(target, value))
+        if cost(value.expr) and _has_only_bytes(value) and not self.is_constant(value):
+            # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
+            self.gain -= storing_cost(value)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):

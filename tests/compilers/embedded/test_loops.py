@@ -141,3 +141,16 @@ def test_an_operand_that_lies_across_the_others_is_transposed_first(machine):
     result = op("Add", turned, x)
     assert calls([result], "transpose") == 1
     check([result], machine=machine, tolerance=0)
+
+
+def test_long_rows_are_copied_and_filled_by_libc():
+    results = []
+    for dtype in (np.bool_, np.int16, np.float32):
+        x = dynamic(
+            *((9 * random(3, n)).astype(np.int8).astype(dtype) for n in (5, 64, 300, 50_001))
+        )
+        results += [op("Concat", x, x, axis=1), op("Gather", x, fed(int64(2, 0)))]
+    column = op("Less", fed((3, 1)), number(0))
+    results.append(op("Expand", column, fed(int64(1, 5), int64(1, 64), int64(1, 50_001))))
+    assert all("__builtin_mem" in source([result]) for result in results)
+    check(results, tolerance=0)

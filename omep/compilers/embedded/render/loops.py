@@ -44,6 +44,9 @@ from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
+#: Bytes in a row for which a call of libc pays. Wider elements fill their vectors, and need more.
+_LONG_COPY = 64
+
 PARAMETERS = (
     "const omep_arg *args, void *tile, int64_t tile_row, "
     "int64_t row, int64_t row_end, int64_t first, int64_t end"
@@ -133,9 +136,37 @@ class _LoopWriter:
         scope = self.column_scope(row)
         store = self.store(self.emit(self.value.expr, scope), scope)
         if not lines:
-            return vector_loop("column", "first", "end", is_whole, [*scope.lines, store])
+            lines = vector_loop("column", "first", "end", is_whole, [*scope.lines, store])
+            move = self.long_move(row)
+            return [move, "else {", *indented(lines), "}"] if move else lines
         lines += vector_loop("column", "strip", "strip_end", is_whole, [*scope.lines, store])
         return blocked_loop("strip", "strip_end", "first", "end", STRIP_COLUMNS, lines)
+
+    def long_move(self, row: _Scope) -> str | None:
+        """If the loop only copies or fills: an ``if`` that leaves a long row to libc.
+
+        A vector of bytes is narrower than a register, and libc knows the best way to move memory.
+        """
+        expr, width = self.value.expr, self.value.dtype.numpy.itemsize
+        least = _LONG_COPY * width
+        if not self.target or self.target.strides[-1] != 1:
+            return None
+        if sym.highest(self.value.shape[-1]) < least:
+            return None
+        if width == 1 and self.last not in expr.axes and Tile.AXIS not in expr.axes:
+            call, source = "memset", f"{self.emit(expr, row)}[0]"
+            source += " & 1" * (expr.dtype == DType.BOOL)
+        elif isinstance(expr, Load) and expr.at.strides[-1] == 1:
+            call, source = "memcpy", f"{self.address(expr, row)} + first"
+            if expr.shift is not None:
+                if not expr.shift.axes.isdisjoint((self.last, Tile.AXIS)):
+                    return None
+                source += f" + {self.emit(expr.shift, row)}[0]"
+        else:
+            return None
+        to = f"{self.address(self.target.load, row)} + first"
+        move = f"__builtin_{call}({to}, {source}, (end - first) * {width});"
+        return f"if (end - first >= {least}) {move}"
 
     def odometer(self) -> tuple[list[str], list[str]]:
         """Code that finds the first row's indices, and code that steps to the next row's."""

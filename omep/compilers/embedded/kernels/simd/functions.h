@@ -136,7 +136,13 @@ INLINE vf32 gelu_f32(vf32 x) {
 /* Integer division that cannot trap. A zero divisor is either checked for or in an unused lane. */
 #define IS_MINUS_ONE(T, b) (((b) == (v##T)(T)-1) & ((b) < (v##T)0))
 #define SAFE_DIVISOR(T, b) (((b) == (v##T)0) | IS_MINUS_ONE(T, b) ? (v##T)1 : (b))
-#define QUOTIENT(T, a, b) (IS_MINUS_ONE(T, b) ? -(a) : (a) / SAFE_DIVISOR(T, b))
-#define REMAINDER(T, a, b) ((a) % SAFE_DIVISOR(T, b))
+/* No CPU divides vectors of integers, but float64 divides 32-bit ones exactly. The compiler turns a
+ * constant divisor into a multiplication. */
+#define DIVIDE(T, a, b)                                                                           \
+  (sizeof(T) <= 4 && !__builtin_constant_p((b)[0])                                                \
+       ? CONVERT(CONVERT(a, vf64) / CONVERT(SAFE_DIVISOR(T, b), vf64), v##T)                      \
+       : (a) / SAFE_DIVISOR(T, b))
+#define QUOTIENT(T, a, b) (IS_MINUS_ONE(T, b) ? -(a) : DIVIDE(T, a, b))
+#define REMAINDER(T, a, b) ((a) - DIVIDE(T, a, b) * SAFE_DIVISOR(T, b))
 
 #endif

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.kernels.misc.calls import Scan
 from omep.compilers.embedded.ops.math.elementwise import WIDE_NUMBERS
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
+from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 
@@ -27,6 +28,10 @@ def lower_scan(b: Builder, op: Operation) -> Tensor:
     def span(holds: Callable[[int], Size]) -> Size:
         return sym.product(sym.select(holds(i), size, 1) for i, size in enumerate(x.shape))
 
+    inner = span(lambda i: sym.less(axis, i))
+    if inner != 1 and x.dtype == DType.FLOAT32:
+        # The totals are float64 here, and float32 in ORT.
+        b.gain -= storing_cost(x) / 2
     result = empty(x.dtype, x.shape)
     b.emit(
         Scan(
@@ -34,7 +39,7 @@ def lower_scan(b: Builder, op: Operation) -> Tensor:
             from_=x,
             outer=span(lambda i: sym.less(i, axis)),
             length=span(lambda i: sym.equal(i, axis)),
-            inner=span(lambda i: sym.less(axis, i)),
+            inner=inner,
             element_bytes=x.dtype.numpy.itemsize,
             is_float=x.dtype.is_float,
             multiplies=op.type == "CumProd",
