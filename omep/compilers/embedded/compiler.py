@@ -26,6 +26,8 @@ class EmbeddedCompiler(Compiler):
     def __init__(self, options: Options, cpu: Cpu | None = None) -> None:
         self._options = options
         choices = dict(options.kernel_choices)
+        if options.winograd == "off":
+            choices["winograd"] = "off"
         self._target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
         if options.precision == "bf16" and not self._target.multiplies_in_bf16:
             message = "precision=bf16 needs a CPU with AVX-512 BF16, so this one runs in fp32"
@@ -43,7 +45,8 @@ class EmbeddedCompiler(Compiler):
         return digest(source_digest(*SOURCES), *facts)
 
     def choices(self) -> Mapping[str, Sequence[str]]:
-        return self._target.useful_choices()
+        fixed = {"winograd": ("off",)} if self._options.winograd == "off" else {}
+        return {**self._target.useful_choices(), **fixed}
 
     def survey(self, graph: Graph) -> Survey:
         from omep.compilers.embedded.pipeline import survey

@@ -18,6 +18,7 @@ from omep.compilers.embedded.kernels.conv.calls import (
     FilterLayout,
     PackFilters,
     TransformFilters,
+    WeighChannels,
     WindowsStruct,
     Winograd,
 )
@@ -131,7 +132,10 @@ def _winograd(b: Builder, step: Conv) -> None:
     new_layout = _layout(b, math.prod(points), 1, layout.channels, layout.columns)
     taps = step.windows.y.taps, step.windows.x.taps
     b.emit(TransformFilters(*points, *taps, layout, packed, new_layout, Out(transformed)))
-    b.emit(Winograd(direct, pays, *points, new_layout, transformed))
+    scales = empty(packed.dtype, (_round_up(layout.channels, b.target.lanes),))
+    are_mixed = empty(DType.INT32, ())
+    b.emit(WeighChannels(layout, packed, Out(scales), Out(are_mixed)))
+    b.emit(Winograd(direct, pays, *points, new_layout, transformed, scales, are_mixed))
 
 
 def _gain(b: Builder, step: Conv) -> float:

@@ -90,6 +90,16 @@ class TransformFilters(Call):
     to: Out
 
 
+@dataclass(frozen=True, eq=False)
+class WeighChannels(Call):
+    header = "conv/weigh_channels.h"
+
+    layout: FilterLayout
+    filters: Tensor
+    scales: Out
+    are_mixed: Out
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _PixelsCall(MatrixCall):
     """Writes a matrix with a row for each pixel."""
@@ -151,6 +161,8 @@ class Winograd(MatrixCall):
     points_x: int
     transformed_layout: FilterLayout
     transformed: Tensor
+    scales: Tensor
+    are_mixed: Tensor
     epilogue: Epilogue | None = None
     companion: Tensor | None = None
 

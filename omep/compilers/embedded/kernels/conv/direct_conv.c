@@ -165,11 +165,9 @@ static const float *next_filters(const conv_plan *plan, const block *b, const bl
   return c->filters + panel_offset(layout, group, 0, next->column);
 }
 
-static void convolve_block(const void *context, int64_t unit, float *scratch) {
-  const conv_plan *plan = context;
+static void convolve_block(const conv_plan *plan, block b, block next, float *scratch) {
   const omep_direct_conv_args *c = plan->conv;
   const omep_filter_layout *layout = &c->layout;
-  const block b = block_at(plan, unit), next = block_at(plan, unit + 1);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
     if (c->weights) omep_pack_chunk(scratch, layout, weights_of(c, &b), channel, b.columns);
     const int64_t bias = b.group * round_up(layout->columns, LANES) + b.column;
@@ -189,7 +187,11 @@ static void convolve_block(const void *context, int64_t unit, float *scratch) {
   }
 }
 
-static void convolve_packed_block(const void *plan, int64_t unit) { convolve_block(plan, unit, 0); }
+static void convolve_unit(const void *plan, int64_t unit, float *scratch) {
+  convolve_block(plan, block_at(plan, unit), block_at(plan, unit + 1), scratch);
+}
+
+static void convolve_packed_unit(const void *plan, int64_t unit) { convolve_unit(plan, unit, 0); }
 
 /* Blocks whose filters fit the L2 cache, or smaller ones to occupy all threads. */
 static void choose_blocks(conv_plan *plan, int64_t threads) {
@@ -211,21 +213,36 @@ static void choose_blocks(conv_plan *plan, int64_t threads) {
   }
 }
 
+static void find_taps(conv_plan *plan) {
+  const omep_direct_conv_args *c = plan->conv;
+  const omep_windows *in = &c->in;
+  plan->inner_y = inner_outputs(&in->y), plan->inner_x = inner_outputs(&in->x);
+  /* Channels that do not adjoin are taken one by one, as taps are. */
+  const int64_t planes = c->channel_step == 1 ? 1 : c->layout.channels;
+  ROLLED for (int64_t i = 0, tap = 0; i < in->y.taps; i++) {
+    ROLLED for (int64_t j = 0; j < in->x.taps; j++) {
+      const int64_t offset = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
+      ROLLED for (int64_t k = 0; k < planes; k++) plan->offsets[tap++] = offset + k * c->channel_step;
+    }
+  }
+}
+
+void omep_convolve_pixels(const omep_direct_conv_args *c, int64_t first, int64_t count) {
+  ASSERT(c->filters && c->layout.groups == 1 && count > 0);
+  conv_plan plan;
+  plan.conv = c, plan.block_columns = c->layout.columns;
+  find_taps(&plan);
+  const block whole = {first, count, 0, 1, 0, c->layout.columns};
+  convolve_block(&plan, whole, whole, 0);
+}
+
 int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *c) {
   const omep_windows *in = &c->in;
   const omep_filter_layout *layout = &c->layout;
   conv_plan plan;
   plan.conv = c, plan.pixels = output_pixels(in);
   if (plan.pixels == 0) return OMEP_OK;
-  plan.inner_y = inner_outputs(&in->y), plan.inner_x = inner_outputs(&in->x);
-  /* Channels that do not adjoin are taken one by one, as taps are. */
-  const int64_t planes = c->channel_step == 1 ? 1 : layout->channels;
-  ROLLED for (int64_t i = 0, tap = 0; i < in->y.taps; i++) {
-    ROLLED for (int64_t j = 0; j < in->x.taps; j++) {
-      const int64_t offset = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
-      ROLLED for (int64_t k = 0; k < planes; k++) plan.offsets[tap++] = offset + k * c->channel_step;
-    }
-  }
+  find_taps(&plan);
   /* Few pixels still have to wait for all the filters. */
   const double cycles = (double)max_size(plan.pixels, MOST_PIXELS) * layout->groups *
                         ceil_div(layout->columns, LANES) * (layout->taps * layout->channels + 8) / 2;
@@ -235,8 +252,8 @@ int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *c) {
   const int64_t unit_cycles = (int64_t)(cycles / units) + 1;
   if (c->weights) {
     const int64_t floats = layout->taps * layout->chunk * plan.block_columns;
-    return omep_parallel_with_scratch(rt, convolve_block, &plan, units, unit_cycles, floats);
+    return omep_parallel_with_scratch(rt, convolve_unit, &plan, units, unit_cycles, floats);
   }
-  omep_parallel(rt, convolve_packed_block, &plan, units, unit_cycles);
+  omep_parallel(rt, convolve_packed_unit, &plan, units, unit_cycles);
   return OMEP_OK;
 }

@@ -33,4 +33,7 @@ typedef struct {
 
 int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *args);
 
+/* Only these rows of the output, with their epilogue, on this thread. For one group of filters. */
+void omep_convolve_pixels(const omep_direct_conv_args *args, int64_t first, int64_t count);
+
 #endif

@@ -8,8 +8,7 @@
 #define MOST_WINOGRAD_CHANNELS 4096
 
 typedef struct {
-  /* Runs instead if the input is too small to gain. It also runs afterwards if a result is not
-   * finite, because the transforms spread NaN and infinity over a whole tile. */
+  /* Runs instead if the input is too small to gain, and wherever winograd_check.h says so. */
   omep_direct_conv_args direct;
   bool is_worthwhile;
   /* Along y there is one point, or as many as along x. */
@@ -17,6 +16,9 @@ typedef struct {
   /* As omep_transform_filters leaves them. */
   omep_filter_layout transformed_layout;
   const float *transformed;
+  /* As omep_weigh_channels leaves them. */
+  const float *scales;
+  const int32_t *are_mixed;
   /* These stand for the direct one's. */
   omep_loop epilogue;
   const float *companion;
@@ -27,11 +29,11 @@ int omep_winograd(omep_runtime *rt, const omep_winograd_args *args);
 /* A tile's inputs and outputs, in row-major order. Those outside the image point at spare memory. */
 #define MOST_TILE_POINTS 64
 
-/* Each channel goes to to[point * point_step + channel]. */
-typedef void omep_input_transform(float *to, int64_t point_step, const float *const *pixels,
-                                  int64_t channels);
-/* Returns whether the results are finite. */
-typedef bool omep_output_transform(float *const *pixels, int64_t height, int64_t width,
+/* Each channel goes to to[point * point_step + channel]. Returns the largest magnitude of an input
+ * times its channel's scale. */
+typedef float omep_input_transform(float *to, int64_t point_step, const float *const *pixels,
+                                   const float *scales, int64_t channels);
+typedef void omep_output_transform(float *const *pixels, int64_t height, int64_t width,
                                    const float *from, int64_t point_step, const float *bias,
                                    int64_t columns);
 

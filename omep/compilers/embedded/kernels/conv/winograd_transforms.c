@@ -1,15 +1,20 @@
 #include "conv/cook_toom.h"
+#include "conv/weigh_channels.h"
 #include "conv/winograd.h"
 
-/* `rows` and `points`, the tile's points along y and x, are constants in each copy. */
-INLINE void input_vector(float *to, int64_t point_step, const float *const *pixels, int64_t channel,
+/* `rows` and `points`, the tile's points along y and x, are constants in each copy. Returns the
+ * largest magnitudes of the inputs. */
+INLINE vf32 input_vector(float *to, int64_t point_step, const float *const *pixels, int64_t channel,
                          int n, int rows, int points) {
   vf32 halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], result[MOST_POINTS];
+  vi32 largest = 0;
   if (rows == 1) {
     UNROLL for (int x = 0; x < points; x++) line[x] = load_f32(pixels[x] + channel, n);
+    UNROLL for (int x = 0; x < points; x++) largest = max_i32(largest, magnitude_bits(line[x]));
   } else {
     ROLLED for (int x = 0; x < points; x++) {
       UNROLL for (int y = 0; y < rows; y++) line[y] = load_f32(pixels[y * points + x] + channel, n);
+      UNROLL for (int y = 0; y < rows; y++) largest = max_i32(largest, magnitude_bits(line[y]));
       transform_inputs(result, line, rows);
       UNROLL for (int y = 0; y < rows; y++) halfway[y][x] = result[y];
     }
@@ -19,12 +24,12 @@ INLINE void input_vector(float *to, int64_t point_step, const float *const *pixe
     transform_inputs(result, rows == 1 ? line : halfway[y], points);
     UNROLL for (int x = 0; x < points; x++, to += point_step) store_f32(to, LANES, result[x]);
   }
+  return (vf32)largest;
 }
 
-/* Returns zeros if the results are finite. Every product enters a row's first or last result. */
-INLINE vf32 output_vector(float *const *pixels, int64_t height, int64_t width, const float *from,
+INLINE void output_vector(float *const *pixels, int64_t height, int64_t width, const float *from,
                           int64_t point_step, vf32 bias, int64_t column, int n, int rows, int points) {
-  vf32 halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS], check = 0.f;
+  vf32 halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS];
   from += column;
   if (rows == 1) {
     UNROLL for (int x = 0; x < points; x++) line[x] = load_f32(from + x * point_step, LANES);
@@ -46,28 +51,29 @@ INLINE vf32 output_vector(float *const *pixels, int64_t height, int64_t width, c
     UNROLL for (int x = 0; x < points - 1; x++) {
       if (x >= width) continue;
       vf32 sum = transform_output(line, points, x) + bias;
-      if (x == 0) check += sum * 0.f;
-      if (x == width - 1) sum += line[points - 1], check += sum * 0.f;
+      if (x == width - 1) sum += line[points - 1];
       store_f32(pixels[x] + column, n, sum);
     }
   }
-  return check;
 }
 
 #define TRANSFORMS(rows, points)                                                                  \
-  static void input_##rows##_##points(float *to, int64_t point_step, const float *const *pixels,  \
-                                      int64_t channels) {                                         \
-    FOR_VECTORS(i, 0, channels, { input_vector(to, point_step, pixels, i, n, rows, points); })    \
+  static float input_##rows##_##points(float *to, int64_t point_step, const float *const *pixels, \
+                                       const float *scales, int64_t channels) {                   \
+    vi32 largest = 0;                                                                             \
+    FOR_VECTORS(i, 0, channels, {                                                                 \
+      const vf32 own = input_vector(to, point_step, pixels, i, n, rows, points);                  \
+      largest = max_i32(largest, magnitude_bits(own * load_f32(scales + i, LANES)));              \
+    })                                                                                            \
+    return largest_magnitude(largest);                                                            \
   }                                                                                               \
-  static bool output_##rows##_##points(float *const *pixels, int64_t height, int64_t width,       \
+  static void output_##rows##_##points(float *const *pixels, int64_t height, int64_t width,       \
                                        const float *from, int64_t point_step, const float *bias,  \
                                        int64_t columns) {                                         \
-    vf32 check = 0.f;                                                                             \
     FOR_VECTORS(i, 0, columns, {                                                                  \
       const vf32 shift = bias ? load_f32(bias + i, LANES) : 0.f;                                  \
-      check += output_vector(pixels, height, width, from, point_step, shift, i, n, rows, points); \
+      output_vector(pixels, height, width, from, point_step, shift, i, n, rows, points);          \
     })                                                                                            \
-    return !__builtin_reduce_or(check != 0.f);                                                    \
   }
 TRANSFORMS(1, 6) TRANSFORMS(1, 8) TRANSFORMS(1, 10)
 TRANSFORMS(4, 4) TRANSFORMS(6, 6) TRANSFORMS(8, 8)
