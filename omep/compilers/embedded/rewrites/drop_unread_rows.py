@@ -6,6 +6,7 @@ and their checks; nothing reads their values, so the work that they stand for is
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,12 +21,11 @@ from omep.graph.links import Links
 from omep.graph.model import Graph, Node
 from omep.graph.symbolic import Size
 
+_OPEN_END = 2**31 - 1
 _MEASURES = ("Shape", "Size")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 #: Only these are worth it. Elementwise work before a slice is never done for the other rows anyway.
-_COSTLY = frozenset(
-    {"Attention", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits", "MultiHeadAttention"}
-)
+_COSTLY = re.compile("Attention|Einsum|Gemm|MatMul")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Window:
 
     @property
     def is_last_row(self) -> bool:
-        return self.start == -1 and (self.end is None or self.end >= 2**31 - 1)
+        return self.start == -1 and (self.end is None or self.end >= _OPEN_END)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def drop_unread_rows(graph: Graph, target: Target) -> Graph:
     chains = _chains(graph, values)
     for node in graph.nodes:
         window, chain = chains.get(node, (None, ()))
-        if window and any(repeat.node.op_type in _COSTLY for repeat in chain):
+        if window and any(_COSTLY.search(repeat.node.op_type) for repeat in chain):
             _Writer(draft, values, window).write(chain)
         else:
             draft.nodes.append(node)
@@ -85,7 +85,7 @@ def _may_gain(graph: Graph) -> bool:
         kinds = [kind for kind in map(links.op_type, readers) if kind not in _MEASURES]
         is_computed = name in links.producer and links.op_type(links.producer[name]) != "Shape"
         if kinds in (["Gather"], ["Slice"]) and is_computed and name not in links.outputs:
-            return any(node.op_type in _COSTLY for node in graph.nodes)
+            return any(_COSTLY.search(node.op_type) for node in graph.nodes)
     return False
 
 
@@ -120,27 +120,37 @@ def _rows(window: _Window, name: str, axis: int, values: Mapping[str, Tensor]) -
 
 
 def _window(node: Node, values: Mapping[str, Tensor]) -> _Window | None:
-    """If the node keeps a constant range of at most half the rows along one axis."""
+    """If the node keeps a fixed range of at most half the rows along one axis."""
     if node.domain or node.op_type not in ("Gather", "Slice"):
         return None
     x, result = values[node.inputs[0]], values[node.outputs[0]]
+    end: Size | None
     if node.op_type == "Gather":
-        axis = node.attributes.get("axis", 0) % x.rank
-        index = integers(node, values, "indices", 1) or []
-        window, kept = _Window(node, axis, index[0], None) if len(index) == 1 else None, 1
+        axis, indices = node.attributes.get("axis", 0) % x.rank, _sizes(node, values, "indices", 1)
+        if len(indices) != 1:
+            return None
+        start, end, kept = indices[0], None, 1
     else:
-        lists = ("starts", "ends", "axes", "steps")
-        starts, ends, axes, steps = (integers(node, values, n, i) for i, n in enumerate(lists, 1))
         changed = [axis for axis in range(x.rank) if x.shape[axis] != result.shape[axis]]
-        if not starts or not ends or axes is None or steps is None or {*steps} - {1}:
+        starts, ends = _sizes(node, values, "starts", 1), _sizes(node, values, "ends", 2)
+        axes, steps = integers(node, values, "axes", 3), integers(node, values, "steps", 4)
+        if len(changed) != 1 or axes is None or steps is None or {*steps} - {1}:
             return None
-        if len(changed) != 1:
-            return None
-        axis = changed[0]
+        (axis,) = changed
         at = [a % x.rank for a in axes or range(len(starts))].index(axis)
-        window, kept = _Window(node, axis, starts[at], ends[at]), sym.hint(result.shape[axis])
-    is_few = 0 < 2 * kept <= sym.hint(x.shape[axis])
-    return window if is_few and axis < x.rank - 1 else None
+        start, end, kept = starts[at], ends[at], sym.hint(result.shape[axis])
+        end = _OPEN_END if end == x.shape[axis] else end
+        if not isinstance(end, int):
+            return None
+    # A model may also compute the last position from the length.
+    start = -1 if start == x.shape[axis] - 1 else start
+    is_few = 0 < 2 * kept <= sym.hint(x.shape[axis]) and axis < x.rank - 1
+    return _Window(node, axis, start, end) if is_few and isinstance(start, int) else None
+
+
+def _sizes(node: Node, values: Mapping[str, Tensor], name: str, at: int) -> Sequence[Size | None]:
+    """A list that older opsets hold as an attribute."""
+    return node.attributes.get(name) or values[node.inputs[at]].known_sizes()
 
 
 def _repeat(node: Node, rows: _Rows, values: Mapping[str, Tensor], opset: int) -> _Repeat | None:

@@ -111,6 +111,36 @@ def test_slices_move_up_through_row_wise_steps():
     check(cases.values())
 
 
+def test_slices_move_up_through_rarer_steps():
+    x, ms = tokens(), {"domain": "com.microsoft"}
+    length = size_of(x, 1)
+    last = op("Sub", length, int64(1))
+    places = fed(
+        *(integers(np.uint8, *s, bits=3).astype(np.int64) for s in ((2, 9), (3, 2), (1, 5)))
+    )
+    angles = random(12, 4), random(12, 4, seed=1)
+    statistics = [np.abs(random(6, seed=seed)) for seed in range(4)]
+    scale, zero = number(0.05), number(128, np.uint8)
+    steps = op("QuantizeLinear", x, scale, zero)
+    weights = integers(np.int8, 16, 16, bits=7), number(0.002), number(0, np.int8)
+    cases = {
+        "Exp": op("Slice", op("Exp", dense(x)), last, length, int64(1)),
+        "Abs": op("Gather", op("Abs", dense(x)), last, axis=1),
+        "Einsum": row(op("Einsum", x, x, equation="...qd,...kd->...qk"), 1),
+        "FusedMatMul": row(op("FusedMatMul", fed((2, 16, 5)), random(16, 3), transA=1, **ms), 3),
+        "RotaryEmbedding": row(op("RotaryEmbedding", dense(x), *angles, places, num_heads=2), -1),
+        "ArgMax": op("Gather", op("ArgMax", dense(x), axis=2), int64(-1), axis=1),
+        "CumSum": row(op("CumSum", dense(x), number(-1, np.int64))),
+        "BatchNormalization": row(
+            op("BatchNormalization", dense(fed((4, 6, 16))), *statistics), axis=0
+        ),
+        "QLinearMatMul": row(op("QLinearMatMul", steps, scale, zero, *weights, scale, zero)),
+    }
+    for op_type, result in cases.items():
+        assert op_type in repeated(result)
+    check(cases.values())
+
+
 def test_slices_stop_where_rows_mix():
     x, square = tokens(), fed((2, 16, 16))
     steps, *_ = op("DynamicQuantizeLinear", dense(x), outputs=3)
@@ -142,7 +172,7 @@ def test_slices_stop_where_rows_mix():
 def test_nothing_moves_if_other_rows_are_read_or_little_is_saved():
     x = tokens()
     shared = dense(x)
-    last = op("Sub", size_of(x, 1), int64(1))
+    last = op("Sub", size_of(x, 1), int64(2))
     for results in (
         [row(shared), shared],
         [row(shared), row(shared, 1)],
@@ -151,7 +181,7 @@ def test_nothing_moves_if_other_rows_are_read_or_little_is_saved():
         [rows(shared, 0, 8, step=2)],
         [row(shared, axis=2)],
         [op("Gather", shared, int64(0, 1), axis=1)],
-        [op("Slice", shared, last, int64(END), int64(1))],
+        [op("Gather", shared, last, axis=1)],
         [row(op("Exp", x))],
     ):
         assert repeated(*results) == set()

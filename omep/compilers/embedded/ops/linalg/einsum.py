@@ -47,6 +47,15 @@ def _result_labels(text: str | None, operands: list[list[Label]]) -> list[Label]
     return result
 
 
+def parse_equation(text: str, operands: Sequence[Tensor]) -> tuple[list[list[Label]], list[Label]]:
+    """The labels of each operand's axes, and those of the result's."""
+    sources, arrow, result = text.replace(" ", "").partition("->")
+    if sources.count(",") + 1 != len(operands):
+        raise UnsupportedError("the equation does not fit the operands")
+    used = [_labels(part, x.rank) for part, x in zip(sources.split(","), operands, strict=True)]
+    return used, _result_labels(result if arrow else None, used)
+
+
 def _diagonal(b: Builder, x: Tensor, labels: list[Label]) -> _Term:
     distinct = list(dict.fromkeys(labels))
     groups = [[axis for axis, other in enumerate(labels) if other == label] for label in distinct]
@@ -92,12 +101,8 @@ def _product(b: Builder, left: _Term, right: _Term, wanted: Sequence[Label]) -> 
 @operator("Einsum", reads=Reads.MEMORY)
 def lower_einsum(b: Builder, op: Operation) -> Tensor:
     op.require_types(*WIDE_NUMBERS)
-    sources, arrow, result = op.attribute("equation", "").replace(" ", "").partition("->")
-    if sources.count(",") + 1 != len(op.present):
-        raise UnsupportedError("the equation does not fit the operands")
-    used = [_labels(text, x.rank) for text, x in zip(sources.split(","), op.present, strict=True)]
+    used, wanted = parse_equation(op.attribute("equation", ""), op.present)
     terms = [_diagonal(b, x, labels) for x, labels in zip(op.present, used, strict=True)]
-    wanted = _result_labels(result if arrow else None, used)
     total = terms.pop(0)
     while terms:
         term = terms.pop(0)
