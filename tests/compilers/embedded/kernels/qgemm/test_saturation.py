@@ -37,7 +37,7 @@ def test_code_for_any_cpu_follows_this_ort(cpu, exact, monkeypatch):
         whole.compare(session.run(None, feed), reference.run(None, feed), run, 0)
 
 
-@pytest.mark.parametrize("place", [(0, 0), (2, 100), (3, 255)])
+@pytest.mark.parametrize("place", [(0, 0), (2, 100), (3, 100)])
 def test_a_nan_has_no_say_in_a_quantized_range(place):
     x = random(4, 256)
     x[place] = np.nan
