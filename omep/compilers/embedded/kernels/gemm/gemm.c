@@ -3,6 +3,7 @@
 #define BLOCK_ROWS 256
 #define WIDEST_BLOCK 512
 #define UNITS_PER_THREAD 6
+#define STREAMED_BYTES (1 << 20)
 /* The results of narrow tiles wait for their epilogue until there are so many. */
 #define EPILOGUE_ELEMENTS 512
 /* Below this many rows the weights' way from memory is the cost, and it is best kept short. */
@@ -34,11 +35,17 @@ omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t
   const double cycles = (double)g->batches * max_size(g->m, TILE_ROWS) * round_up(g->n, LANES) *
                         (words + 8) / (2 * LANES);
   const int64_t threads = omep_useful_threads(rt, cycles);
-  const int64_t wanted = threads > 1 ? ceil_div(threads * UNITS_PER_THREAD, g->batches) : 1;
+  /* One row waits for memory, which is slow to start each new stream, so its units are few. */
+  const int64_t long_units = g->n * g->k * plan->format.b_step / (threads * STREAMED_BYTES);
+  const bool is_streamed = g->m == 1 && plan->format.b_step;
+  const int64_t each = is_streamed ? min_size(long_units + 1, UNITS_PER_THREAD) : UNITS_PER_THREAD;
+  const int64_t wanted = threads > 1 ? ceil_div(threads * each, g->batches) : 1;
 
   plan->block_rows = plan->block_rows >= g->m ? g->m : even_part(g->m, plan->block_rows, row_unit);
   plan->row_blocks = ceil_div(g->m, plan->block_rows);
-  const int64_t share = max_size(g->n / ceil_div(wanted, plan->row_blocks), 2 * column_unit);
+  const int64_t parts = ceil_div(wanted, plan->row_blocks);
+  const int64_t even = is_streamed ? round_up(ceil_div(g->n, parts), column_unit) : g->n / parts;
+  const int64_t share = max_size(even, 2 * column_unit);
   plan->block_columns = even_part(g->n, min_size(plan->block_columns, share), column_unit);
   plan->column_blocks = ceil_div(g->n, plan->block_columns);
   if (plan->row_blocks * plan->column_blocks < wanted && g->m > FEW_ROWS && !plan->packed_a) {

@@ -32,10 +32,12 @@ typedef struct {
   float sum;
 } activation_block;
 
-/* For a row of A that reads each weight once, straight from memory: fetches two blocks on. */
+/* A few rows of A read each weight once, straight from memory, and fetch this many bytes on. */
+#define STREAM_DISTANCE 512
+
 INLINE void prefetch_stream(const weight_block *block) {
   UNROLL for (unsigned line = 0; line < sizeof *block; line += 64) {
-    __builtin_prefetch((const void *)(block + 2) + line);
+    __builtin_prefetch((const void *)block + STREAM_DISTANCE + line);
   }
 }
 

@@ -17,106 +17,129 @@ enum { HAS_VNNI = 1, PASSES = 1 };
 enum { HAS_VNNI = 0, PASSES = BITS / 4 };
 #endif
 
-typedef vi32 tile_sums[TILE_ROWS][TILE_VECTORS];
-typedef vf32 tile_totals[TILE_ROWS][TILE_VECTORS];
+/* A tile of one row spans STREAMS panels. */
+typedef vi32 tile_sums[TILE_ROWS * TILE_VECTORS];
+typedef vf32 tile_totals[TILE_ROWS * TILE_VECTORS];
 
-/* The int and bool arguments of these functions are constants in each copy. */
-INLINE vi32 weights_at(const int32_t *run, int step, int pass, bool is_full) {
-  const vi32 word = load_i32(run + step * BITS / 8 * PANEL, LANES);
-  if (BITS == 8 && HAS_VNNI) return word;
-  vi32 halves = (BITS == 4 ? step % 2 : pass) ? word >> 4 : word;
-#if defined(IS_NATIVE_X86) && LANES == 8
-  /* A full tile has no register left for the mask. */
-  static const vi32 mask = 0x0f0f0f0f;
-  if (is_full) __asm__("vpand %1, %0, %0" : "+x"(halves) : "m"(mask));
-  if (is_full) return halves;
-#endif
-  return halves & 0x0f0f0f0f;
+/* One block of each of a tile's rows and panels. `rows` and `vectors` are constants in each copy. */
+typedef struct {
+  const void *a[TILE_ROWS];
+  int64_t a_offset;
+  const void *b;
+  /* The bytes from one of its panels to the next. */
+  int64_t apart;
+  int rows, vectors;
+} tile;
+
+/* The block of B, moved along so that its first columns are those of vector `v`. */
+INLINE const weight_block *columns_of(const tile *t, int v) {
+  return t->b + v / TILE_VECTORS * t->apart + v % TILE_VECTORS * LANES * WORD;
 }
 
-INLINE void multiply_run(tile_sums sums, const void *const *a, int64_t offset, const int32_t *b,
-                         int pass, int rows, int vectors) {
+INLINE vi32 weights_at(const tile *t, int v, int run, int step, int pass) {
+  const int32_t *from = columns_of(t, v)->values[run * VALUE_WORDS / RUNS + step * BITS / 8];
+  vi32 word = load_i32(from, LANES);
+  if (BITS == 8 && HAS_VNNI) return word;
+  if (BITS == 4 ? step % 2 : pass) word >>= 4;
+#if defined(IS_NATIVE_X86) && LANES == 8
+  /* A tall tile has no register left for the mask. */
+  static const vi32 mask = 0x0f0f0f0f;
+  if (t->rows > 4) __asm__("vpand %1, %0, %0" : "+x"(word) : "m"(mask));
+  if (t->rows > 4) return word;
+#endif
+  return word & 0x0f0f0f0f;
+}
+
+/* Spreads the prefetches of each stream over its steps. A burst of them would stall the loads. */
+INLINE void prefetch_share(const tile *t, int v, int run, int step) {
+  const int lines = ceil_div(sizeof(weight_block), RUNS * 64), slots = RUN_STEPS * TILE_VECTORS;
+  const int slot = step * TILE_VECTORS + v % TILE_VECTORS;
+  const int line = slot * lines / slots;
+  if (slot == 0 || line != (slot - 1) * lines / slots) {
+    const void *block = t->b + v / TILE_VECTORS * t->apart;
+    __builtin_prefetch(block + STREAM_DISTANCE + (run * lines + line) * 64);
+  }
+}
+
+INLINE void multiply_run(tile_sums sums, const tile *t, int run, int pass) {
   UNROLL for (int step = 0; step < RUN_STEPS; step++) {
-    vi32 weights[TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) weights[v] = weights_at(b + v * LANES, step, pass, rows > 4);
-    UNROLL for (int row = 0; row < rows; row++) {
-      const vi32 four = ((const int32_t *)(a[row] + offset))[step];
-      UNROLL for (int v = 0; v < vectors; v++) {
-        vi32 sum = sums[row][v];
+    vi32 weights[STREAMS * TILE_VECTORS];
+    UNROLL for (int row = 0; row < t->rows; row++) {
+      const vi32 four = ((const int32_t *)(t->a[row] + t->a_offset))[run * RUN_STEPS + step];
+      UNROLL for (int v = 0; v < t->vectors; v++) {
+        if (row == 0) weights[v] = weights_at(t, v, run, step, pass);
+        if (t->vectors > TILE_VECTORS && pass == 0) prefetch_share(t, v, run, step);
+        vi32 sum = sums[row * t->vectors + v];
         if (HAS_VNNI) sum = dot_bytes(sum, weights[v], four);
         else if (step == 0) sum = pairs_of_bytes(weights[v], four);
         else sum = (vi32)((vpairs)sum + (vpairs)pairs_of_bytes(weights[v], four));
-        if (rows > 1) PIN(sum);
-        sums[row][v] = sum;
+        PIN(sum);
+        sums[row * t->vectors + v] = sum;
       }
     }
   }
 }
 
-INLINE void add_to_totals(tile_totals totals, tile_sums sums, const void *const *a, int64_t offset,
-                          const weight_block *b, int pass, bool takes_zero, int rows, int vectors) {
-  UNROLL for (int row = 0; row < rows; row++) {
-    const activation_block *block = a[row] + offset;
-    const vf32 scale = block->scale, sum = block->sum;
-    UNROLL for (int v = 0; v < vectors; v++) {
-      const vi32 whole = HAS_VNNI ? sums[row][v] : pairs_of_shorts(sums[row][v], 0x10001 << 4 * pass);
-      vf32 dot = CONVERT(whole, vf32);
-      if (takes_zero) dot = HAS_ZERO ? dot - sum * load_f32(b->zeros[0] + v * LANES, LANES) : dot - sum;
-      vf32 total = totals[row][v] + dot * (scale * load_f32(b->scales + v * LANES, LANES));
-      if (rows > 1) PIN(total);
-      totals[row][v] = total;
+INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int pass, bool takes_zero) {
+  UNROLL for (int row = 0, i = 0; row < t->rows; row++) {
+    const activation_block *a = t->a[row] + t->a_offset;
+    const vf32 scale = a->scale, sum = a->sum;
+    UNROLL for (int v = 0; v < t->vectors; v++, i++) {
+      const weight_block *b = columns_of(t, v);
+      vf32 dot = CONVERT(HAS_VNNI ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
+      if (takes_zero) dot = HAS_ZERO ? dot - sum * load_f32(b->zeros[0], LANES) : dot - sum;
+      vf32 total = totals[i] + dot * (scale * load_f32(b->scales, LANES));
+      PIN(total);
+      totals[i] = total;
     }
   }
 }
 
-INLINE void multiply_block(tile_totals totals, const void *const *a, int64_t offset,
-                           const weight_block *b, int rows, int vectors) {
+INLINE void multiply_block(tile_totals totals, const tile *t) {
   tile_sums sums = {0};
   ROLLED for (int run = 0; run < RUNS; run++) {
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-      const int32_t *values = b->values[run * VALUE_WORDS / RUNS];
-      multiply_run(sums, a, offset + run * RUN_STEPS * 4, values, pass, rows, vectors);
+      multiply_run(sums, t, run, pass);
       if (HAS_VNNI) continue;
-      if (run == 0 && pass == 0) add_to_totals(totals, sums, a, offset, b, pass, true, rows, vectors);
-      else add_to_totals(totals, sums, a, offset, b, pass, false, rows, vectors);
+      if (run == 0 && pass == 0) add_to_totals(totals, sums, t, pass, true);
+      else add_to_totals(totals, sums, t, pass, false);
     }
   }
-  if (HAS_VNNI) add_to_totals(totals, sums, a, offset, b, 0, true, rows, vectors);
+  if (HAS_VNNI) add_to_totals(totals, sums, t, 0, true);
 }
 
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
-  const int64_t end = in->k * sizeof(activation_block), prefetch_step = in->prefetch_step * (sizeof(activation_block) / WORD / STEPS_PER_PREFETCH);
-  const void *a[TILE_ROWS];
+  const int64_t end = in->k * sizeof(activation_block);
+  /* One prefetch takes the place of all that the driver expects for a block. */
+  const int64_t prefetch_step = in->prefetch_step * (sizeof(activation_block) / WORD / STEPS_PER_PREFETCH);
+  tile t = {.rows = rows, .vectors = vectors};
   UNROLL for (int row = 0; row < rows; row++) {
-    a[row] = in->a + row * in->lda;
-    KEEP_IN_REGISTER(a[row]);
+    t.a[row] = in->a + row * in->lda;
+    KEEP_IN_REGISTER(t.a[row]);
   }
   ROLLED for (int64_t panel = 0; panel < panels; panel++) {
-    const weight_block *b = in->b + panel * in->b_panel;
     const void *prefetch = in->prefetch + panel * in->prefetch_panel;
     void *c = in->c + panel * PANEL * WORD;
     /* The integer sums fill the registers, so these stay in memory. */
     tile_totals storage;
-    vf32(*totals)[TILE_VECTORS] = storage;
+    vf32 *totals = storage;
     if (rows > 2) KEEP_IN_REGISTER(totals);
-    UNROLL for (int row = 0; row < rows; row++) {
-      UNROLL for (int v = 0; v < vectors; v++) {
-        const float *before = c + row * in->ldc + v * LANES * WORD;
-        __builtin_prefetch(before);
-        totals[row][v] = in->accumulate ? load_f32(before, LANES) : 0.f;
-      }
+    UNROLL for (int i = 0; i < rows * vectors; i++) {
+      const float *before = c + i / vectors * in->ldc + i % vectors * LANES * WORD;
+      __builtin_prefetch(before);
+      totals[i] = in->accumulate ? load_f32(before, LANES) : 0.f;
     }
-    ROLLED for (int64_t offset = 0; offset != end; offset += sizeof(activation_block), b++) {
-      KEEP_IN_REGISTER(offset);
-      if (rows == 1) prefetch_stream(b);
+    t.b = in->b + panel * in->b_panel;
+    ROLLED for (t.a_offset = 0; t.a_offset != end; t.a_offset += sizeof(activation_block)) {
+      KEEP_IN_REGISTER(t.a_offset);
+      /* With few rows, the driver's prefetches are too few to fetch a whole block of B. */
+      if (rows == 1 || prefetch_step > 64) prefetch_stream(t.b);
       else __builtin_prefetch(prefetch, 0, 2);
-      prefetch += prefetch_step;
-      multiply_block(totals, a, offset, b, rows, vectors);
+      multiply_block(totals, &t);
+      prefetch += prefetch_step, t.b += sizeof(weight_block);
     }
-    UNROLL for (int row = 0; row < rows; row++) {
-      UNROLL for (int v = 0; v < vectors; v++) {
-        store_f32(c + row * in->ldc + v * LANES * WORD, LANES, totals[row][v]);
-      }
+    UNROLL for (int i = 0; i < rows * vectors; i++) {
+      store_f32(c + i / vectors * in->ldc + i % vectors * LANES * WORD, LANES, totals[i]);
     }
   }
 }
@@ -126,20 +149,19 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
 /* One row is bound by memory, which delivers most to several streams at once. Each stream has a
  * range of so many neighbouring panels. */
 static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t panels) {
-  const int64_t end = in->k * sizeof(activation_block), apart = panels * in->b_panel;
-  const void *a = in->a;
+  const int64_t end = in->k * sizeof(activation_block);
+  tile t = {{in->a}, .apart = panels * in->b_panel, 1, STREAMS * TILE_VECTORS};
   ROLLED for (int64_t panel = 0; panel < panels; panel++) {
-    const void *b = in->b + panel * in->b_panel;
-    vf32 totals[STREAMS][TILE_VECTORS] = {0};
-    ROLLED for (int64_t offset = 0; offset != end; offset += sizeof(activation_block)) {
-      UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-        prefetch_stream(b + stream * apart);
-        multiply_block(totals + stream, &a, offset, b + stream * apart, 1, TILE_VECTORS);
-      }
-      b += sizeof(weight_block);
+    t.b = in->b + panel * in->b_panel;
+    tile_totals storage = {0};
+    vf32 *totals = storage;
+    KEEP_IN_REGISTER(totals);
+    ROLLED for (t.a_offset = 0; t.a_offset != end; t.a_offset += sizeof(activation_block)) {
+      multiply_block(totals, &t);
+      t.b += sizeof(weight_block);
     }
     UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-      __builtin_memcpy(in->c + (stream * panels + panel) * PANEL * WORD, totals[stream], sizeof totals[0]);
+      __builtin_memcpy(in->c + (stream * panels + panel) * PANEL * WORD, totals + stream * TILE_VECTORS, PANEL * WORD);
     }
   }
 }
