@@ -24,7 +24,7 @@ import platformdirs
 
 import omep
 from benchmarks.chart import chart
-from benchmarks.engines import Setup
+from benchmarks.engines import EngineSetup
 from benchmarks.generation import LlamaBench, measure_generation
 from benchmarks.models import ROWS, GenerationRow, obtain
 from benchmarks.peak import peak_multiply_adds
@@ -126,7 +126,7 @@ def _measure(args):
         path, is_genai = obtain(row.model, args.models), isinstance(row, GenerationRow)
         engines = [name for name in args.engines if not (is_genai and name == "openvino")]
         for threads in [] if args.no_speed else args.threads:
-            setup = Setup(threads, args.options, not args.no_arena)
+            setup = EngineSetup(threads, args.options, not args.no_arena)
             if is_genai:
                 result = measure_generation(row, path, setup, engines, seconds, args.llama)
             else:
@@ -139,7 +139,7 @@ def _measure(args):
                 results["setting"][f"FMA peak on {threads}"] = peak
             _announce(row, threads, result)
         if args.startup:
-            setup = Setup(max(args.threads), args.options, not args.no_arena)
+            setup = EngineSetup(max(args.threads), args.options, not args.no_arena)
             starts = {name: measure_startup(name, row, path, setup) for name in engines}
             results["startup"][row.name] = starts
         if args.save:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks.engines import Setup, open_engine
+from benchmarks.engines import EngineSetup, open_engine
 from benchmarks.models import ROWS, Row, obtain
 from omep.analysis.timing import format_time, race
 from omep.comparison.measures import relative_error
@@ -58,9 +58,9 @@ def _contenders(flag_sets):
 
 def _measure(row, path, threads, contenders, seconds):
     """Print a line for each contender, and return whether all had ONNX Runtime's answers."""
-    engines = {"ort": open_engine("ort", path, Setup(threads, {}))}
+    engines = {"ort": open_engine("ort", path, EngineSetup(threads, {}))}
     for name, options in contenders.items():
-        engines[name] = open_engine("omep", path, Setup(threads, options))
+        engines[name] = open_engine("omep", path, EngineSetup(threads, options))
     runs = {name: functools.partial(engine.run, row.feeds()) for name, engine in engines.items()}
     expected = runs["ort"]()
     errors = {name: relative_error(runs[name](), expected) for name in contenders}

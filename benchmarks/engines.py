@@ -19,7 +19,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineSetup:
     threads: int
     #: omep's provider options.
     options: dict

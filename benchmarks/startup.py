@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.engines import Setup, open_engine
+from benchmarks.engines import EngineSetup, open_engine
 from benchmarks.models import ROWS, GenerationRow
 
 
@@ -37,7 +37,7 @@ def _megabytes(field):
 
 
 def _main(engine, row, path, setup):
-    row, setup = ROWS[row], Setup(**json.loads(setup))
+    row, setup = ROWS[row], EngineSetup(**json.loads(setup))
     open_model, prepare = open_engine, lambda opened: partial(opened.run, row.feeds())
     if isinstance(row, GenerationRow):
         from benchmarks import generation

@@ -42,7 +42,7 @@ PREFERRED_OPSET = 22
 
 
 @dataclass(frozen=True)
-class Case:
+class OperatorCase:
     name: str
     node: onnx.NodeProto
     opset: int
@@ -110,7 +110,9 @@ def onnx_cases():
         is_plain = all(getattr(value, "dtype", "") in plain_types for value in inputs)
         if len(graph.node) == 1 and not graph.node[0].domain and inputs and is_plain:
             arrays = {i.name: np.asarray(v) for i, v in zip(graph.input, inputs, strict=True)}
-            case = Case(test.name, graph.node[0], test.model.opset_import[0].version, arrays)
+            case = OperatorCase(
+                test.name, graph.node[0], test.model.opset_import[0].version, arrays
+            )
             # Cases of one opset share a compile.
             forms = (replace(case, opset=PREFERRED_OPSET), case)
             yield from itertools.islice(filter(reference, forms), 1)

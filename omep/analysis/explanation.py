@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omep.analysis.models import Model
-from omep.analysis.profiling import Kernel, profile
+from omep.analysis.profiling import ProfiledNode, profile
 from omep.graph.links import Links
 from omep.graph.model import Array
 from omep.options import PROVIDER_NAME
@@ -110,14 +110,14 @@ def explain(model: Model, options: Mapping[str, Any], feeds: Mapping[str, Array]
     )
 
 
-def _totals(kernels: Sequence[Kernel], labels: Mapping[str, str]) -> dict[str, float]:
+def _totals(kernels: Sequence[ProfiledNode], labels: Mapping[str, str]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for kernel in kernels:
         totals[labels.get(kernel.name, kernel.op_type)] += kernel.seconds
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
-def _ranked(left: Sequence[NodeReport], kernels: Sequence[Kernel]) -> list[TimedNode]:
+def _ranked(left: Sequence[NodeReport], kernels: Sequence[ProfiledNode]) -> list[TimedNode]:
     by_name = {kernel.name: kernel for kernel in kernels}
     timed = [TimedNode(n, by_name.pop(n.name).seconds if n.name in by_name else None) for n in left]
     # What ORT fuses, re-lays-out or finds unnamed, it names anew: the op type still tells.

@@ -32,7 +32,7 @@ class Fault:
 
 
 def _run(graph: Graph, feeds: Mapping[str, Array], options: Mapping[str, Any] | None) -> Any:
-    """The graph is as ORT has already optimised it, so nothing is optimised again."""
+    """The graph is as ORT has already optimized it, so nothing is optimized again."""
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4
@@ -41,7 +41,7 @@ def _run(graph: Graph, feeds: Mapping[str, Array], options: Mapping[str, Any] | 
     return session.run(None, {name: feeds[name] for name in graph.inputs})
 
 
-class _Search:
+class _Narrowing:
     def __init__(self, region: Graph, feeds: Mapping[str, Array], options: Mapping[str, Any]):
         self.links = Links(region)
         self._feeds = feeds
@@ -79,7 +79,7 @@ def narrow(region: Graph, feeds: Mapping[str, Array], options: Mapping[str, Any]
     A fault of a fused kernel shows only with the node's neighbours. If the region agrees when it
     stands alone, the result is all of it, with no difference.
     """
-    search = _Search(region, feeds, options)
+    search = _Narrowing(region, feeds, options)
 
     def differs(nodes: Sequence[int]) -> bool:
         return search.attempt(nodes).difference is not None

@@ -19,8 +19,8 @@ _MOST_RUNS = 20
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One node of the optimised graph."""
+class ProfiledNode:
+    """One node of the optimized graph."""
 
     name: str
     op_type: str
@@ -35,7 +35,7 @@ def profile(
     open_session: Callable[[onnxruntime.SessionOptions], Any],
     feeds: Mapping[str, Any],
     seconds: float = 1.0,
-) -> tuple[Any, list[Kernel]]:
+) -> tuple[Any, list[ProfiledNode]]:
     """The session, and its kernels' median times after a first run."""
     with tempfile.TemporaryDirectory(prefix="omep-profile-") as folder:
         settings = onnxruntime.SessionOptions()
@@ -56,7 +56,7 @@ def profile(
     return session, _kernels(events)
 
 
-def _kernels(events: list[dict[str, Any]]) -> list[Kernel]:
+def _kernels(events: list[dict[str, Any]]) -> list[ProfiledNode]:
     runs: list[dict[tuple[str, str, str], list[dict[str, Any]]]] = [defaultdict(list)]
     finished: list[dict[str, Any]] = []
     # An event is written when it ends, so a node comes after the nodes of its bodies.
@@ -73,7 +73,7 @@ def _kernels(events: list[dict[str, Any]]) -> list[Kernel]:
             runs[-1][key].append(event)
     runs = runs[1:-1] or runs[:1]
     return [
-        Kernel(
+        ProfiledNode(
             *key,
             statistics.median(sum(max(e["own"], 0) for e in run.get(key, ())) for run in runs)
             / 1e6,

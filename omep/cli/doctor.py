@@ -35,7 +35,7 @@ _ORT_FILE = "onnxruntime/__init__.py"
 
 
 @dataclass(frozen=True)
-class Check:
+class Finding:
     name: str
     #: "ok", "absent" for an optional part, or "failed".
     status: str
@@ -168,14 +168,14 @@ _CHECKS: dict[str, Callable[[Mapping[str, str]], str]] = {
 }
 
 
-def _check(name: str, options: Mapping[str, str]) -> Check:
+def _check(name: str, options: Mapping[str, str]) -> Finding:
     try:
         with progress(f"checking: {name}"):
-            return Check(name, "ok", _CHECKS[name](options))
+            return Finding(name, "ok", _CHECKS[name](options))
     except _AbsentError as absent:
-        return Check(name, "absent", str(absent))
+        return Finding(name, "absent", str(absent))
     except Exception as error:  # Whatever is broken is this command's result.
-        return Check(name, "failed", " ".join(str(error).split()) or type(error).__name__)
+        return Finding(name, "failed", " ".join(str(error).split()) or type(error).__name__)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from omep.compilers.interface import UNKNOWN_RANK, Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
 from omep.compilers.onnx_mlir.guard import RefusalError
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
-from omep.compilers.onnx_mlir.program import GIVEN, Program, StagedNode, Value
+from omep.compilers.onnx_mlir.program import GIVEN, StagedNode, StagedProgram, StagedValue
 from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
 from omep.graph.inference import ShapeInference
 from omep.graph.links import values_read
@@ -22,28 +22,28 @@ class Stage:
     """One model for onnx-mlir. It has no outputs if the region needs nothing of it."""
 
     graph: Graph
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[StagedValue, ...]
+    outputs: tuple[StagedValue, ...]
 
 
 @dataclass(frozen=True)
 class LoweredRegion:
-    program: Program
+    program: StagedProgram
     stages: tuple[Stage, ...]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[StagedValue, ...]
+    outputs: tuple[StagedValue, ...]
 
 
-class _Reader:
+class _Stager:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.program = Program()
-        self.values: dict[str, Value] = {}
+        self.program = StagedProgram()
+        self.values: dict[str, StagedValue] = {}
         #: Types for the results of refused nodes, where they are sharper than the graph's.
         self.inferred: dict[str, TensorType] = {}
         self._inference = ShapeInference(graph, lambda body: survey(body).types)
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> StagedValue:
         if name not in self.values:
             known = self.inferred.get(name) or self.graph.types.get(name)
             if known and known.dtype not in ANY:
@@ -84,7 +84,7 @@ class _Reader:
 
 
 def survey(graph: Graph) -> Survey:
-    reader, refusals, types = _Reader(graph), {}, {}
+    reader, refusals, types = _Stager(graph), {}, {}
     for position, node in enumerate(graph.nodes):
         known = reader.program.guard.equalities
         try:
@@ -102,7 +102,7 @@ def survey(graph: Graph) -> Survey:
 
 def lower(region: Graph) -> LoweredRegion:
     """Raises ``RefusalError`` for a node that the survey would refuse."""
-    reader = _Reader(region)
+    reader = _Stager(region)
     program = reader.program
     inputs = tuple(reader.value(name) for name in region.inputs)
     for node in region.nodes:
@@ -119,7 +119,7 @@ def lower(region: Graph) -> LoweredRegion:
     return LoweredRegion(program, tuple(reversed(stages)), inputs, tuple(outputs))
 
 
-def _stage(program: Program, stage: int) -> Stage:
+def _stage(program: StagedProgram, stage: int) -> Stage:
     outputs = tuple(value for value in program.slots if value.stage == stage)
     guard = program.guard
     guard.rewind(stage)
@@ -151,7 +151,7 @@ def _stage(program: Program, stage: int) -> Stage:
     return Stage(graph, inputs, outputs)
 
 
-def _input_types(program: Program, inputs: Sequence[Value]) -> dict[str, TensorType]:
+def _input_types(program: StagedProgram, inputs: Sequence[StagedValue]) -> dict[str, TensorType]:
     """onnx-mlir takes sizes of one name to be equal, so only proven ones share a name."""
     names: dict[Size, str] = {}
 

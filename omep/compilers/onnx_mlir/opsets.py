@@ -10,7 +10,7 @@ import functools
 import numpy as np
 import onnx
 
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import TABLE, Site, refuse_if
 from omep.graph.model import DType
 
@@ -42,7 +42,7 @@ def _definition(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def convert(site: Site, opset: int) -> list[Value | None]:
+def convert(site: Site, opset: int) -> list[StagedValue | None]:
     """Give the node to its rule, in the target opset's form."""
     own, op_type = _definition(site.op_type, opset), RENAMED.get(site.op_type, site.op_type)
     # The rule of an operator that is newer than the target replaces it with older ones.
@@ -62,7 +62,7 @@ def convert(site: Site, opset: int) -> list[Value | None]:
     if opset < 13 and op_type in ("Softmax", "LogSoftmax", "Hardmax"):
         return [_over_trailing_axes(site)]
     result = row.rule(site)
-    return [result] if isinstance(result, Value) else list(result)
+    return [result] if isinstance(result, StagedValue) else list(result)
 
 
 def _update(site: Site, opset: int) -> None:
@@ -92,7 +92,7 @@ def _update(site: Site, opset: int) -> None:
         attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
-def _over_trailing_axes(site: Site) -> Value:
+def _over_trailing_axes(site: Site) -> StagedValue:
     x, axis = site[0], site.own_axis(1)
     if axis == x.rank - 1:
         return site.emit(site.op_type, x, axis=axis)

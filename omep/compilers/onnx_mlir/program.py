@@ -25,7 +25,7 @@ _MOST_TRACKED = 16
 
 
 @dataclass(eq=False)
-class Value:
+class StagedValue:
     name: str
     dtype: DType
     shape: Shape
@@ -38,7 +38,7 @@ class Value:
     #: Axes whose sizes the guard learns only from the tensor itself.
     measured_axes: tuple[int, ...] = ()
     #: For the result of a ReduceMean: its input.
-    mean_of: Value | None = None
+    mean_of: StagedValue | None = None
 
     @property
     def rank(self) -> int:
@@ -50,36 +50,36 @@ class StagedNode:
     """A node at the opset that onnx-mlir is given."""
 
     op_type: str
-    inputs: tuple[Value | None, ...]
-    outputs: tuple[Value | None, ...]
+    inputs: tuple[StagedValue | None, ...]
+    outputs: tuple[StagedValue | None, ...]
     attributes: Mapping[str, Any]
     stage: int
 
 
 @dataclass
-class Program:
+class StagedProgram:
     guard: Guard = field(default_factory=Guard)
     steps: list[StagedNode] = field(default_factory=list)
     #: The values that the adapter holds, by their places in its table. Inputs come first.
-    slots: dict[Value, int] = field(default_factory=dict)
+    slots: dict[StagedValue, int] = field(default_factory=dict)
     _value_count: int = 0
 
     @property
     def stage(self) -> int:
         return len(self.guard.stages) - 1
 
-    def value(self, dtype: DType, shape: Sequence[Size], stage: int = GIVEN) -> Value:
+    def value(self, dtype: DType, shape: Sequence[Size], stage: int = GIVEN) -> StagedValue:
         self._value_count += 1
-        return Value(f"v{self._value_count}", dtype, tuple(shape), stage)
+        return StagedValue(f"v{self._value_count}", dtype, tuple(shape), stage)
 
-    def constant(self, array: Array) -> Value:
+    def constant(self, array: Array) -> StagedValue:
         value = self.value(DType.of(array), array.shape)
         value.constant = array
         if array.dtype.kind in "iu" and array.size:
             value.bounds = (int(array.min()), int(array.max()))
         return value
 
-    def given(self, known: TensorType) -> Value:
+    def given(self, known: TensorType) -> StagedValue:
         """A value from outside, which is checked against its type."""
         assert known.shape is not None
         guard, value = self.guard, self.value(known.dtype, ())
@@ -100,7 +100,7 @@ class Program:
             self.track(value, found)
         return value
 
-    def measure(self, value: Value, shape: Sequence[Size | None]) -> None:
+    def measure(self, value: StagedValue, shape: Sequence[Size | None]) -> None:
         """Set the shape, reading the sizes that are ``None`` from the tensor itself."""
         value.measured_axes = tuple(axis for axis, size in enumerate(shape) if size is None)
         value.shape = tuple(
@@ -108,31 +108,31 @@ class Program:
             for axis, size in enumerate(shape)
         )
 
-    def slot(self, value: Value) -> int:
+    def slot(self, value: StagedValue) -> int:
         return self.slots.setdefault(value, len(self.slots))
 
-    def tensor(self, value: Value) -> str:
+    def tensor(self, value: StagedValue) -> str:
         """The value as the guard's C sees it, which ends the stage that computes it."""
         if value.stage == self.stage:
             self.guard.end_stage()
         return f"values[{self.slot(value)}]"
 
-    def static_shape(self, value: Value) -> tuple[int, ...] | None:
+    def static_shape(self, value: StagedValue) -> tuple[int, ...] | None:
         sizes = [self.guard.resolve(size) for size in value.shape]
         static = tuple(size for size in sizes if isinstance(size, int))
         return static if len(static) == value.rank else None
 
-    def is_trackable(self, value: Value) -> bool:
+    def is_trackable(self, value: StagedValue) -> bool:
         shape = self.static_shape(value)
         if shape is None or value.dtype not in (DType.INT64, DType.INT32, DType.BOOL):
             return False
         return value.constant is not None or math.prod(shape) <= _MOST_TRACKED
 
-    def is_at_hand(self, value: Value) -> bool:
+    def is_at_hand(self, value: StagedValue) -> bool:
         """Whether the guard can know the elements without ending the stage."""
         return self.is_trackable(value) and (value.elements is not None or value.stage < self.stage)
 
-    def elements(self, value: Value) -> Array:
+    def elements(self, value: StagedValue) -> Array:
         """The elements of a trackable value."""
         if value.constant is not None:
             return value.constant.astype(np.int64).astype(object)
@@ -149,13 +149,13 @@ class Program:
             value.elements = np.array(sizes, object).reshape(shape)
         return value.elements
 
-    def track(self, value: Value, elements: Array) -> None:
+    def track(self, value: StagedValue, elements: Array) -> None:
         sizes = [self.guard.resolve(size) for size in elements.flat]
         value.elements = np.array(sizes, object).reshape(elements.shape)
         if all(isinstance(size, int) for size in sizes):
             value.constant = value.elements.astype(np.int64).astype(value.dtype.numpy)
 
-    def type_of(self, value: Value) -> TensorType:
+    def type_of(self, value: StagedValue) -> TensorType:
         def known(size: Size) -> int | None:
             size = self.guard.resolve(size)
             return size if isinstance(size, int) else None

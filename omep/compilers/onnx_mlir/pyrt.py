@@ -23,7 +23,7 @@ _GUIDE = "https://github.com/onnx/onnx-mlir/blob/main/src/Runtime/python/om_pyrt
 _NOTHING_TO_RUN, _INVALID_ARGUMENT, _VECTOR_ELEMENTS = -1, 1, 128
 
 
-class _Verdict(ctypes.Structure):
+class _GuardResult(ctypes.Structure):
     _fields_ = (("shapes", ctypes.c_void_p), ("message", ctypes.c_char_p))
 
 
@@ -89,7 +89,7 @@ class PyrtRegion:
     ) -> tuple[bool, list[list[int]]]:
         """Whether the stage has anything to compute, and the shapes of its outputs."""
         shapes = np.empty(sum(ranks), np.int64)
-        verdict = _Verdict(shapes.ctypes.data)
+        verdict = _GuardResult(shapes.ctypes.data)
         status = self._check(stage, table.ctypes.data, sizes.ctypes.data, ctypes.addressof(verdict))
         if status > 0:
             raise (IndexError if status == _INVALID_ARGUMENT else OmepError)(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from omep.compilers.onnx_mlir.guard import Guard, RefusalError, at_most
-from omep.compilers.onnx_mlir.program import Program, Shape, StagedNode, Value
+from omep.compilers.onnx_mlir.program import Shape, StagedNode, StagedProgram, StagedValue
 from omep.graph import symbolic as sym
 from omep.graph.model import Array, DType
 from omep.graph.symbolic import Size
@@ -26,7 +26,7 @@ NUMBERS = FLOATS | SIGNED | UNSIGNED
 ANY = NUMBERS | BOOL
 
 #: Checks a node's limits and shapes, and returns its outputs.
-Rule = Callable[["Site"], Value | Sequence[Value | None]]
+Rule = Callable[["Site"], StagedValue | Sequence[StagedValue | None]]
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ def refuse_if(condition: object, reason: str) -> None:
 class Site:
     """A rule may change the inputs and attributes until it asks for the outputs."""
 
-    program: Program
+    program: StagedProgram
     op_type: str
-    inputs: list[Value | None]
+    inputs: list[StagedValue | None]
     attributes: dict[str, Any] = field(default_factory=dict)
     #: Which of the outputs the node has.
     wanted: tuple[bool, ...] = (True,)
@@ -77,19 +77,19 @@ class Site:
         return self.program.guard
 
     @property
-    def present(self) -> list[Value]:
+    def present(self) -> list[StagedValue]:
         return [value for value in self.inputs if value is not None]
 
-    def optional(self, position: int) -> Value | None:
+    def optional(self, position: int) -> StagedValue | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
-    def __getitem__(self, position: int) -> Value:
+    def __getitem__(self, position: int) -> StagedValue:
         value = self.optional(position)
         if value is None:
             raise RefusalError(f"input {position} is missing")
         return value
 
-    def __setitem__(self, position: int, value: Value | None) -> None:
+    def __setitem__(self, position: int, value: StagedValue | None) -> None:
         self.inputs += [None] * (position + 1 - len(self.inputs))
         self.inputs[position] = value
 
@@ -136,7 +136,7 @@ class Site:
         refuse_if(not self.program.is_trackable(value), f"the length of the {what} must be fixed")
         return [self.guard.resolve(size) for size in self.program.elements(value).flat]
 
-    def literal(self, data: Any, dtype: DType = DType.INT64) -> Value:
+    def literal(self, data: Any, dtype: DType = DType.INT64) -> StagedValue:
         return self.program.constant(np.array(data, dtype.numpy))
 
     def require_shape(self, position: int, shape: Sequence[Size], what: str) -> None:
@@ -182,7 +182,7 @@ class Site:
                 inside = at_most(low, index) * sym.less(index, high)
                 guard.require_argument(inside, problem)
 
-    def outputs(self, *types: tuple[DType, Sequence[Size | None]]) -> list[Value | None]:
+    def outputs(self, *types: tuple[DType, Sequence[Size | None]]) -> list[StagedValue | None]:
         """Give the node to onnx-mlir. A size of ``None`` is one that depends on the data."""
         program = self.program
         refuse_if(any(self.wanted[len(types) :]), "onnx-mlir lacks one of its outputs")
@@ -200,13 +200,15 @@ class Site:
                 self.guard.require_room(value.shape, value.dtype.numpy.itemsize)
         return values
 
-    def output(self, shape: Sequence[Size | None], dtype: DType | None = None) -> Value:
+    def output(self, shape: Sequence[Size | None], dtype: DType | None = None) -> StagedValue:
         value = self.outputs((dtype or self[0].dtype, shape))[0]
         if value is None:
             raise RefusalError("it has no output")
         return value
 
-    def follow(self, result: Value, compute: Callable[..., Any], *sources: Value) -> Value:
+    def follow(
+        self, result: StagedValue, compute: Callable[..., Any], *sources: StagedValue
+    ) -> StagedValue:
         """Let the guard do the same as the node, if the node is arithmetic on sizes."""
         program = self.program
         if program.is_trackable(result) and all(map(program.is_at_hand, sources)):
@@ -214,14 +216,14 @@ class Site:
             program.track(result, elements.reshape(program.static_shape(result) or ()))
         return result
 
-    def emit(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+    def emit(self, op_type: str, *inputs: StagedValue | None, **attributes: Any) -> StagedValue:
         """Add a node with one output, as part of what replaces this one."""
         result = TABLE[op_type].rule(Site(self.program, op_type, list(inputs), attributes))
-        value = result if isinstance(result, Value) else result[0]
+        value = result if isinstance(result, StagedValue) else result[0]
         assert value is not None
         return value
 
-    def dimensions(self, value: Value, axes: Sequence[int]) -> Value:
+    def dimensions(self, value: StagedValue, axes: Sequence[int]) -> StagedValue:
         """A tensor that holds some of the value's sizes."""
         if not axes:
             return self.literal([])

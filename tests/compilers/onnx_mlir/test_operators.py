@@ -177,7 +177,7 @@ def test_windows_over_images_of_any_size(route):
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 4, 8), ("n", 4, "h", "w")])
-def test_normalisations_with_a_scale_for_each_channel(route, shape):
+def test_normalizations_with_a_scale_for_each_channel(route, shape):
     scale, bias = random(4), random(4, seed=1)
     constants = {"scale": scale, "bias": bias, "plane": int64(2, 3), "tiny": np.float32(1e-5)}
     constants |= {"column": scale.reshape(4, 1, 1), "variance": abs(bias)}

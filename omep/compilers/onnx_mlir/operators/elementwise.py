@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from omep.compilers.onnx_mlir.guard import at_most, from_c
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import (
     ANY,
     BOOL,
@@ -49,7 +49,7 @@ _ON_SIZES: dict[str, Callable[..., Size]] = {
 }
 
 
-def _apply(site: Site, dtype: DType | None = None) -> Value:
+def _apply(site: Site, dtype: DType | None = None) -> StagedValue:
     result = site.output(site.broadcast(value.shape for value in site.present), dtype)
     if site.op_type not in _ON_SIZES or result.dtype == DType.INT32:
         return result
@@ -65,12 +65,12 @@ def _apply(site: Site, dtype: DType | None = None) -> Value:
 @takes("Add Mul", FLOATS | SIGNED)
 @takes("Not And Or Xor", BOOL)
 @takes("BitwiseNot BitwiseAnd BitwiseOr BitwiseXor", SIGNED)
-def plain(site: Site) -> Value:
+def plain(site: Site) -> StagedValue:
     return _apply(site)
 
 
 @takes("Sub", FLOATS | SIGNED)
-def subtract(site: Site) -> Value:
+def subtract(site: Site) -> StagedValue:
     if site[1].mean_of is site[0]:
         # onnx-mlir would see a spelled-out LayerNormalization here, and put its own in its place.
         # After this equal sum, it fuses only the stable rest.
@@ -80,19 +80,19 @@ def subtract(site: Site) -> Value:
 
 @takes("Celu HardSigmoid", FLOATS)
 @takes("Sign", FLOATS | SIGNED)
-def keeping_nan(site: Site) -> Value:
+def keeping_nan(site: Site) -> StagedValue:
     x, result = site[0], _apply(site)
     return site.emit("Where", site.emit("IsNaN", x), x, result) if x.dtype.is_float else result
 
 
 @takes("Swish", FLOATS, since=24)
-def swish(site: Site) -> Value:
+def swish(site: Site) -> StagedValue:
     x, alpha = site[0], site.literal(site.get("alpha", 1.0), site[0].dtype)
     return site.emit("Mul", x, site.emit("Sigmoid", site.emit("Mul", x, alpha)))
 
 
 @takes("Softplus", FLOATS)
-def softplus(site: Site) -> Value:
+def softplus(site: Site) -> StagedValue:
     """onnx-mlir's overflows where the function has long been the identity."""
     x = site[0]
     return site.emit("Where", site.emit("Greater", x, site.literal(40, x.dtype)), x, _apply(site))
@@ -101,23 +101,23 @@ def softplus(site: Site) -> Value:
 @takes("IsNaN IsInf", FLOATS)
 @takes("Less LessOrEqual Greater GreaterOrEqual", FLOATS | SIGNED)
 @takes("Equal", FLOATS | SIGNED | BOOL)
-def predicate(site: Site) -> Value:
+def predicate(site: Site) -> StagedValue:
     return _apply(site, DType.BOOL)
 
 
 @takes("Where", ANY, typed=1)
-def where(site: Site) -> Value:
+def where(site: Site) -> StagedValue:
     return _apply(site, site[1].dtype)
 
 
 @takes("BitShift", UNSIGNED)
-def bit_shift(site: Site) -> Value:
+def bit_shift(site: Site) -> StagedValue:
     return _apply(site)
 
 
 @takes("Div", WIDE)
 @takes("Mod", WIDE, limits="fmod only on floats")
-def divide(site: Site) -> Value:
+def divide(site: Site) -> StagedValue:
     divisor, program = site[1], site.program
     if not divisor.dtype.is_float:
         site.only("fmod", 0)
@@ -135,20 +135,20 @@ def divide(site: Site) -> Value:
 
 
 @takes("Pow", FLOATS)
-def power(site: Site) -> Value:
+def power(site: Site) -> StagedValue:
     if site[1].dtype != site[0].dtype:
         site[1] = site.emit("Cast", site[1], to=site[0].dtype.value)
     return _apply(site)
 
 
 @takes("PRelu", FLOATS)
-def prelu(site: Site) -> Value:
+def prelu(site: Site) -> StagedValue:
     x, zero = site[0], site.literal(0, site[0].dtype)
     return site.emit("Where", site.emit("Less", x, zero), site.emit("Mul", x, site[1]), x)
 
 
 @takes("Sum Mean", FLOATS)
-def total(site: Site) -> Value:
+def total(site: Site) -> StagedValue:
     result = functools.reduce(lambda a, b: site.emit("Add", a, b), site.present)
     if site.op_type == "Mean":
         return site.emit("Div", result, site.literal(len(site.present), result.dtype))
@@ -156,7 +156,7 @@ def total(site: Site) -> Value:
 
 
 @takes("Max Min", FLOATS | SIGNED)
-def extreme(site: Site) -> Value:
+def extreme(site: Site) -> StagedValue:
     if len(site.present) != 2:
         return functools.reduce(lambda a, b: site.emit(site.op_type, a, b), site.present)
     if not site[0].dtype.is_float:
@@ -170,12 +170,12 @@ def extreme(site: Site) -> Value:
 
 
 @takes("Relu", FLOATS | SIGNED)
-def relu(site: Site) -> Value:
+def relu(site: Site) -> StagedValue:
     return site.emit("Max", site[0], site.literal(0, site[0].dtype))
 
 
 @takes("Clip", FLOATS | SIGNED)
-def clip(site: Site) -> Value:
+def clip(site: Site) -> StagedValue:
     result = site[0]
     for position, op_type in ((1, "Max"), (2, "Min")):
         if (bound := site.optional(position)) is not None:
@@ -185,7 +185,7 @@ def clip(site: Site) -> Value:
 
 
 @takes("Cast CastLike", ANY, limits="no float16, strings or types narrower than a byte")
-def cast(site: Site) -> Value:
+def cast(site: Site) -> StagedValue:
     x, guard = site[0], site.guard
     target = site[1].dtype.value if site.op_type == "CastLike" else site.get("to")
     refuse_if(target not in ANY, f"onnx-mlir cannot cast to ONNX's type {target}")
@@ -215,12 +215,12 @@ def cast(site: Site) -> Value:
 
 
 @takes("Identity", ANY)
-def identity(site: Site) -> Value:
+def identity(site: Site) -> StagedValue:
     return site[0]
 
 
 @takes("Dropout", FLOATS, limits="no training and no mask")
-def dropout(site: Site) -> Value:
+def dropout(site: Site) -> StagedValue:
     refuse_if(any(site.wanted[1:]), "onnx-mlir does not make the mask")
     is_training = site.optional(2) is not None and site.array(2, "training mode").any()
     refuse_if(is_training, "onnx-mlir does not train")
@@ -236,7 +236,7 @@ def require_scalars(site: Site, *positions: int) -> None:
 
 
 @takes("QuantizeLinear", FLOAT32, limits="one scale for the tensor; 8 bits")
-def quantize(site: Site) -> Value:
+def quantize(site: Site) -> StagedValue:
     site.only("block_size", 0)
     site.only("output_dtype", 0)
     require_scalars(site, 1, 2)
@@ -248,7 +248,7 @@ def quantize(site: Site) -> Value:
 
 
 @takes("DequantizeLinear", BYTES, limits="one scale for the tensor")
-def dequantize(site: Site) -> Value:
+def dequantize(site: Site) -> StagedValue:
     site.only("block_size", 0)
     require_scalars(site, 1, 2)
     site.attributes.clear()
@@ -256,7 +256,7 @@ def dequantize(site: Site) -> Value:
 
 
 @takes("DynamicQuantizeLinear", FLOAT32)
-def dynamic_quantize(site: Site) -> list[Value | None]:
+def dynamic_quantize(site: Site) -> list[StagedValue | None]:
     """Spelled out, because onnx-mlir's own divides by a scale of 0 if the input is all zeros."""
     x, emit = site[0], site.emit
     zero, one, levels = (site.literal(number, DType.FLOAT32) for number in (0, 1, 255))

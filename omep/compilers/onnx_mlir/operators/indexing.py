@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from omep.compilers.onnx_mlir.guard import at_most
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import (
     ANY,
     BOOL,
@@ -38,7 +38,7 @@ def _count_from_front(site: Site, axes: Sequence[int]) -> None:
 
 
 @takes("Gather", ANY)
-def gather(site: Site) -> Value:
+def gather(site: Site) -> StagedValue:
     data, indices, axis = site[0], site[1], site.own_axis(0)
     _require_indices(site, [data.shape[axis]])
     result = site.output([*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]])
@@ -59,13 +59,13 @@ def _require_elements(site: Site) -> None:
 
 
 @takes("GatherElements", ANY)
-def gather_elements(site: Site) -> Value:
+def gather_elements(site: Site) -> StagedValue:
     _require_elements(site)
     return site.output(site[1].shape)
 
 
 @takes("ScatterElements", ANY, limits="no reduction")
-def scatter_elements(site: Site) -> Value:
+def scatter_elements(site: Site) -> StagedValue:
     site.only("reduction", "none")
     site.require_shape(2, site[1].shape, "tensor of updates")
     _require_elements(site)
@@ -85,12 +85,12 @@ def _picked_shape(site: Site, batch_rank: int) -> list[Size]:
 
 
 @takes("GatherND", ANY, limits="an index has a fixed length")
-def gather_nd(site: Site) -> Value:
+def gather_nd(site: Site) -> StagedValue:
     return site.output(_picked_shape(site, site.get("batch_dims", 0)))
 
 
 @takes("ScatterND", ANY, limits="no reduction; an index has a fixed length")
-def scatter_nd(site: Site) -> Value:
+def scatter_nd(site: Site) -> StagedValue:
     site.only("reduction", "none")
     site.require_shape(2, _picked_shape(site, 0), "tensor of updates")
     length = site.static(site[1].shape[-1], "length of an index")
@@ -105,7 +105,7 @@ def scatter_nd(site: Site) -> Value:
 
 
 @takes("OneHot", INDICES, since=11, limits="a constant depth")
-def one_hot(site: Site) -> Value:
+def one_hot(site: Site) -> StagedValue:
     depth = int(site.array(1, "depth").item())
     refuse_if(depth < 1, "the depth is not positive")
     site[1] = site.literal(depth)
@@ -116,7 +116,7 @@ def one_hot(site: Site) -> Value:
 
 
 @takes("ReverseSequence", ANY)
-def reverse_sequence(site: Site) -> Value:
+def reverse_sequence(site: Site) -> StagedValue:
     x = site[0]
     time, batch = site.axis(site.get("time_axis", 0)), site.axis(site.get("batch_axis", 1))
     site.require_shape(1, [x.shape[batch]], "list of lengths")
@@ -125,7 +125,7 @@ def reverse_sequence(site: Site) -> Value:
 
 
 @takes("TopK", WIDE)
-def top_k(site: Site) -> list[Value | None]:
+def top_k(site: Site) -> list[StagedValue | None]:
     site.only("sorted", 1)
     refuse_if(site[0].rank > 6, "onnx-mlir sorts tensors of at most 6 axes")
     guard, axis, shape = site.guard, site.own_axis(-1), list(site[0].shape)
@@ -137,13 +137,13 @@ def top_k(site: Site) -> list[Value | None]:
 
 
 @takes("NonZero", FLOATS | SIGNED | BOOL)
-def non_zero(site: Site) -> Value:
+def non_zero(site: Site) -> StagedValue:
     refuse_if(site[0].rank == 0, "the input is a scalar")
     return site.output([site[0].rank, None], DType.INT64)
 
 
 @takes("Compress", ANY)
-def compress(site: Site) -> Value:
+def compress(site: Site) -> StagedValue:
     refuse_if(site[1].rank != 1, "the condition is no vector")
     shape: list[Size | None] = [None]
     if "axis" in site.attributes:
@@ -153,7 +153,7 @@ def compress(site: Site) -> Value:
 
 
 @takes("Unique", FLOAT32 | {DType.INT64}, limits="no axis")
-def unique(site: Site) -> list[Value | None]:
+def unique(site: Site) -> list[StagedValue | None]:
     site.only("axis", None)
     site[0] = site.emit("Reshape", site[0], site.literal([-1]))
     # onnx-mlir writes to the outputs that are left out, too.
@@ -163,7 +163,7 @@ def unique(site: Site) -> list[Value | None]:
 
 
 @takes("NonMaxSuppression", FLOAT32, limits="a constant count and overlap threshold")
-def non_max_suppression(site: Site) -> Value:
+def non_max_suppression(site: Site) -> StagedValue:
     boxes, scores = site[0], site[1]
     refuse_if(scores.rank != 3, "the scores' rank is not 3")
     site.require_shape(0, [scores.shape[0], scores.shape[2], 4], "tensor of boxes")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from omep.compilers.onnx_mlir.operators.elementwise import require_scalars
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import BYTES, FLOATS, WIDE, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -40,7 +40,7 @@ def _share_batch_sizes(site: Site) -> None:
 
 
 @takes("MatMul", WIDE)
-def matmul(site: Site) -> Value:
+def matmul(site: Site) -> StagedValue:
     if site[0].rank == site[1].rank == 1:
         site.guard.require_equal(site[0].shape[0], site[1].shape[0], _MISMATCH)
         return site.emit("ReduceSum", site.emit("Mul", site[0], site[1]), keepdims=0)
@@ -48,7 +48,7 @@ def matmul(site: Site) -> Value:
 
 
 @takes("MatMulInteger", BYTES, limits="one zero point for the left operand")
-def matmul_integer(site: Site) -> Value:
+def matmul_integer(site: Site) -> StagedValue:
     """Spelled out as onnx-mlir does it, so that the guard sees the broadcasts."""
     require_scalars(site, 2)
     operands = []
@@ -62,7 +62,7 @@ def matmul_integer(site: Site) -> Value:
 
 
 @takes("QLinearMatMul", BYTES, limits="one scale for each tensor")
-def qlinear_matmul(site: Site) -> Value:
+def qlinear_matmul(site: Site) -> StagedValue:
     """Spelled out, because onnx-mlir's own wraps around where it should saturate."""
     require_scalars(site, 1, 2, 4, 5, 6, 7)
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (site[i] for i in range(8))
@@ -72,7 +72,7 @@ def qlinear_matmul(site: Site) -> Value:
 
 
 @takes("Gemm", FLOATS)
-def gemm(site: Site) -> Value:
+def gemm(site: Site) -> StagedValue:
     guard, a, b = site.guard, site[0], site[1]
     refuse_if(a.rank != 2 or b.rank != 2, "an operand is no matrix")
     m, k = a.shape[::-1] if site.get("transA") else a.shape
@@ -87,7 +87,7 @@ def gemm(site: Site) -> Value:
 
 
 @takes("Einsum", FLOATS, limits="fixed shapes; no ellipsis")
-def einsum(site: Site) -> Value:
+def einsum(site: Site) -> StagedValue:
     equation = site.get("equation").replace(" ", "")
     refuse_if("." in equation, "omep cannot check an equation with an ellipsis")
     operands, arrow, result = equation.partition("->")

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from omep.compilers.onnx_mlir.guard import at_most, step_count
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import ANY, INDICES, NUMBERS, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 
-def _moved(site: Site, shape: Sequence[Size], move: Callable[..., Any] = np.asarray) -> Value:
+def _moved(site: Site, shape: Sequence[Size], move: Callable[..., Any] = np.asarray) -> StagedValue:
     result = site.output(shape)
     result.bounds = site[0].bounds
     return site.follow(result, move, site[0])
@@ -28,7 +28,7 @@ def _natural(site: Site, size: Size, what: str) -> Size:
 
 
 @takes("Shape", ANY)
-def shape_of(site: Site) -> Value:
+def shape_of(site: Site) -> StagedValue:
     x = site[0]
     if site.attributes:
         return site.dimensions(x, range(x.rank)[site.get("start", 0) : site.get("end")])
@@ -38,14 +38,14 @@ def shape_of(site: Site) -> Value:
 
 
 @takes("Size", ANY)
-def size_of(site: Site) -> Value:
+def size_of(site: Site) -> StagedValue:
     result = site.output([], DType.INT64)
     site.program.track(result, np.array(sym.product(site[0].shape), object))
     return result
 
 
 @takes("Reshape", ANY, limits="the target has a fixed length")
-def reshape(site: Site) -> Value:
+def reshape(site: Site) -> StagedValue:
     guard, x, targets = site.guard, site[0], site.sizes(1, "shape")
     zero_copies = not site.attributes.pop("allowzero", 0)
     problem = "the input cannot be reshaped to the requested shape"
@@ -80,14 +80,14 @@ def reshape(site: Site) -> Value:
 
 
 @takes("Flatten", ANY)
-def flatten(site: Site) -> Value:
+def flatten(site: Site) -> StagedValue:
     x, axis = site[0], site.get("axis", 1)
     axis = site.attributes["axis"] = axis if axis == x.rank else site.axis(axis)
     return _moved(site, [sym.product(x.shape[:axis]), sym.product(x.shape[axis:])])
 
 
 @takes("Squeeze", ANY, limits="constant axes")
-def squeeze(site: Site) -> Value:
+def squeeze(site: Site) -> StagedValue:
     x = site[0]
     if site.optional(1) is None or site[1].shape == (0,):
         sizes = [site.static(size, "shape, if no axes are given,") for size in x.shape]
@@ -99,7 +99,7 @@ def squeeze(site: Site) -> Value:
 
 
 @takes("Unsqueeze", ANY, limits="constant axes")
-def unsqueeze(site: Site) -> Value:
+def unsqueeze(site: Site) -> StagedValue:
     shape = list(site[0].shape)
     for axis in sorted(site.axes(1, len(shape) + site.array(1, "axes").size)):
         shape.insert(axis, 1)
@@ -107,7 +107,7 @@ def unsqueeze(site: Site) -> Value:
 
 
 @takes("Transpose", ANY)
-def transpose(site: Site) -> Value:
+def transpose(site: Site) -> StagedValue:
     x = site[0]
     order = tuple(site.get("perm") or reversed(range(x.rank)))
     refuse_if(sorted(order) != list(range(x.rank)), "perm is no permutation")
@@ -118,7 +118,7 @@ def transpose(site: Site) -> Value:
 
 
 @takes("Concat", ANY)
-def concatenate(site: Site) -> Value:
+def concatenate(site: Site) -> StagedValue:
     guard, axis = site.guard, site.own_axis(0)
     site.inputs = [x for x in site.present if x.shape[axis : axis + 1] != (0,)] or site.inputs[:1]
     if len(site.inputs) == 1:
@@ -135,7 +135,7 @@ def concatenate(site: Site) -> Value:
 
 
 @takes("Split", ANY)
-def split(site: Site) -> list[Value | None]:
+def split(site: Site) -> list[StagedValue | None]:
     """As slices, because onnx-mlir's Split needs constant lengths that divide evenly."""
     guard, x, axis, count = site.guard, site[0], site.own_axis(0), len(site.wanted)
     whole, problem = x.shape[axis], "the parts do not add up to the input"
@@ -165,7 +165,7 @@ def _clamped(index: Size, low: int, high: Size) -> Size:
 
 
 @takes("Slice", ANY, limits="constant axes and steps")
-def take_slice(site: Site) -> Value:
+def take_slice(site: Site) -> StagedValue:
     guard, x = site.guard, site[0]
     starts, ends = site.sizes(1, "starts"), site.sizes(2, "ends")
     if site.optional(3) is None:
@@ -200,7 +200,7 @@ def take_slice(site: Site) -> Value:
 
 
 @takes("Expand", ANY, limits="the target has a fixed length")
-def expand(site: Site) -> Value:
+def expand(site: Site) -> StagedValue:
     targets = [_natural(site, size, "a size") for size in site.sizes(1, "shape")]
     shape = site.broadcast([site[0].shape, targets])
     return _moved(
@@ -209,7 +209,7 @@ def expand(site: Site) -> Value:
 
 
 @takes("Tile", ANY, limits="the repeats have a fixed length")
-def tile(site: Site) -> Value:
+def tile(site: Site) -> StagedValue:
     repeats = [_natural(site, size, "a repeat") for size in site.sizes(1, "repeats")]
     refuse_if(len(repeats) != site[0].rank, "the repeats do not match the rank")
     site.guard.require_room([*site[0].shape, *repeats], 1)
@@ -217,14 +217,14 @@ def tile(site: Site) -> Value:
 
 
 @takes("ConstantOfShape", frozenset({DType.INT64}), limits="the shape has a fixed length")
-def constant_of_shape(site: Site) -> Value:
+def constant_of_shape(site: Site) -> StagedValue:
     filler = site.get("value", np.zeros(1, np.float32))
     refuse_if(DType.of(filler) not in ANY, f"onnx-mlir has no {DType.of(filler).label} here")
     return site.emit("Expand", site.program.constant(filler.reshape(())), site[0])
 
 
 @takes("Range", INDICES, limits="a constant step")
-def arange(site: Site) -> Value:
+def arange(site: Site) -> StagedValue:
     guard, step = site.guard, int(site.array(2, "step").item())
     refuse_if(step == 0, "the step is 0")
     start, end = site.sizes(0, "start")[0], site.sizes(1, "limit")[0]
@@ -235,7 +235,7 @@ def arange(site: Site) -> Value:
 
 
 @takes("BlackmanWindow HammingWindow HannWindow", INDICES, limits="float32 results")
-def window_function(site: Site) -> Value:
+def window_function(site: Site) -> StagedValue:
     site.only("output_datatype", DType.FLOAT32.value)
     length = _natural(site, site.sizes(0, "size")[0], "the size")
     site.guard.limit(sym.less(length, 2**31), "make so long a window")
@@ -243,7 +243,7 @@ def window_function(site: Site) -> Value:
     return site.output([length], DType.FLOAT32)
 
 
-def _cropped(site: Site, x: Value) -> Value:
+def _cropped(site: Site, x: StagedValue) -> StagedValue:
     """Without what the negative pads take off, which onnx-mlir would write out of bounds."""
     emit = site.emit
     cuts = emit("Min", site[1], site.literal(0))
@@ -257,7 +257,7 @@ def _cropped(site: Site, x: Value) -> Value:
 
 
 @takes("Pad", NUMBERS, limits="no wrapping")
-def pad(site: Site) -> Value:
+def pad(site: Site) -> StagedValue:
     site.only("mode", "constant", "reflect", "edge")
     guard, x = site.guard, site[0]
     if site.optional(3) is not None:
@@ -289,7 +289,7 @@ def pad(site: Site) -> Value:
 
 
 @takes("Trilu", ANY)
-def trilu(site: Site) -> Value:
+def trilu(site: Site) -> StagedValue:
     refuse_if(site[0].rank < 2, "the input is no matrix")
     if (offset := site.optional(1)) is not None:
         site[1] = site.emit("Reshape", offset, site.literal([]))
@@ -297,7 +297,7 @@ def trilu(site: Site) -> Value:
 
 
 @takes("DepthToSpace SpaceToDepth", ANY)
-def move_blocks(site: Site) -> Value:
+def move_blocks(site: Site) -> StagedValue:
     """Spelled out, because onnx-mlir's own goes out of bounds with dynamic shapes."""
     x, emit, side = site[0], site.emit, site.get("blocksize")
     refuse_if(x.rank != 4 or side < 1, "the input is no image")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, Site, refuse_if, takes
 
 
@@ -20,14 +20,14 @@ def _require_channels(site: Site, least_rank: int) -> None:
     refuse_if(any(value.dtype != x.dtype for value in site.present), "the types differ")
 
 
-def _centred(site: Site, axes: Iterable[int]) -> tuple[Value, Value]:
+def _centred(site: Site, axes: Iterable[int]) -> tuple[StagedValue, StagedValue]:
     """The input less its mean along the axes, and that mean."""
     mean = site.emit("ReduceMean", site[0], site.literal(list(axes)))
     return site.emit("Sub", site[0], mean), mean
 
 
 @takes("BatchNormalization", FLOATS, limits="no training")
-def batch_normalization(site: Site) -> Value:
+def batch_normalization(site: Site) -> StagedValue:
     site.only("training_mode", 0)
     site.attributes.pop("training_mode", None)
     _require_channels(site, 2)
@@ -35,20 +35,20 @@ def batch_normalization(site: Site) -> Value:
 
 
 @takes("LRN", FLOAT32)
-def local_response_normalization(site: Site) -> Value:
+def local_response_normalization(site: Site) -> StagedValue:
     _require_channels(site, 3)
     return site.output(site[0].shape)
 
 
 @takes("InstanceNormalization", FLOAT32)
-def instance_normalization(site: Site) -> Value:
+def instance_normalization(site: Site) -> StagedValue:
     _require_channels(site, 3)
     site[0], _ = _centred(site, range(2, site[0].rank))
     return site.output(site[0].shape)
 
 
 @takes("GroupNormalization", FLOAT32, since=21, limits="a fixed number of channels")
-def group_normalization(site: Site) -> Value:
+def group_normalization(site: Site) -> StagedValue:
     """Spelled out, because onnx-mlir's own reads past the scale."""
     _require_channels(site, 3)
     x, groups, emit = site[0], site.get("num_groups"), site.emit
@@ -64,7 +64,7 @@ def group_normalization(site: Site) -> Value:
 
 
 @takes("LayerNormalization", FLOAT32, limits="the scale and bias span the normalized axes")
-def layer_normalization(site: Site) -> list[Value | None]:
+def layer_normalization(site: Site) -> list[StagedValue | None]:
     site.only("stash_type", 1)
     x, axis = site[0], site.own_axis(-1)
     for size, own in zip(reversed(x.shape), reversed(site[1].shape), strict=False):
@@ -81,7 +81,7 @@ def layer_normalization(site: Site) -> list[Value | None]:
 
 
 @takes("RMSNormalization", FLOAT32, since=23)
-def rms_normalization(site: Site) -> Value:
+def rms_normalization(site: Site) -> StagedValue:
     """onnx-mlir recognises these nodes, and fuses them."""
     site.only("stash_type", 1)
     x, emit = site[0], site.emit
@@ -92,7 +92,7 @@ def rms_normalization(site: Site) -> Value:
 
 
 @takes("LpNormalization", FLOATS)
-def lp_normalization(site: Site) -> Value:
+def lp_normalization(site: Site) -> StagedValue:
     """Spelled out, because onnx-mlir's own divides a vector of zeros by 0."""
     site.only("p", 2, 1)
     x, zero = site[0], site.literal(0, site[0].dtype)
@@ -101,7 +101,7 @@ def lp_normalization(site: Site) -> Value:
 
 
 @takes("MeanVarianceNormalization", FLOAT32, since=9)
-def mean_variance_normalization(site: Site) -> Value:
+def mean_variance_normalization(site: Site) -> StagedValue:
     axes = site.attributes["axes"] = tuple(site.axis(axis) for axis in site.get("axes", (0, 2, 3)))
     site[0], _ = _centred(site, axes)
     return site.output(site[0].shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import FLOAT32, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 
@@ -10,7 +10,7 @@ _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 @takes("RNN GRU LSTM", FLOAT32, limits="constant weights; time first; no lengths and no clip")
-def recurrent(site: Site) -> list[Value | None]:
+def recurrent(site: Site) -> list[StagedValue | None]:
     site.only("layout", 0)
     site.only("clip", None)
     site.only("input_forget", 0)

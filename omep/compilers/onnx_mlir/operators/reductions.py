@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import FLOATS, WIDE, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -22,7 +22,7 @@ def _reduced(site: Site, axes: list[int]) -> list[Size]:
     limits="constant axes",
 )
 @takes("ReduceMean ReduceL2 ReduceLogSum ReduceLogSumExp", FLOATS, limits="constant axes")
-def reduce(site: Site) -> Value:
+def reduce(site: Site) -> StagedValue:
     x, guard = site[0], site.guard
     if site.optional(1) is None or site[1].shape == (0,):
         site.only("noop_with_empty_axes", 0)
@@ -42,7 +42,7 @@ def reduce(site: Site) -> Value:
 
 
 @takes("ArgMax ArgMin", WIDE, limits="no select_last_index")
-def arg_extreme(site: Site) -> Value:
+def arg_extreme(site: Site) -> StagedValue:
     site.only("select_last_index", 0)
     axis = site.own_axis(0)
     site.guard.require(sym.less(0, site[0].shape[axis]), "the axis is empty")
@@ -50,7 +50,7 @@ def arg_extreme(site: Site) -> Value:
 
 
 @takes("Softmax LogSoftmax Hardmax", FLOATS)
-def along_axis(site: Site) -> Value:
+def along_axis(site: Site) -> StagedValue:
     x, axis = site[0], site.own_axis(-1)
     if site.op_type == "LogSoftmax":
         # onnx-mlir takes the logarithm of Softmax, which underflows to minus infinity.
@@ -62,6 +62,6 @@ def along_axis(site: Site) -> Value:
 
 
 @takes("CumSum", WIDE, limits="a constant axis")
-def cumulative_sum(site: Site) -> Value:
+def cumulative_sum(site: Site) -> StagedValue:
     site[1] = site.literal(site.axis(site.array(1, "axis").item()))
     return site.output(site[0].shape)

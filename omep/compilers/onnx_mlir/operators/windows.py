@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from omep.compilers.onnx_mlir.guard import at_most, from_c, step_count
-from omep.compilers.onnx_mlir.program import Value
+from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import FLOAT32, FLOATS, Site, refuse_if, takes
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -54,7 +54,7 @@ def _kernel(site: Site) -> list[int]:
 
 
 @takes("Conv", FLOATS, limits="weights of a fixed shape")
-def conv(site: Site) -> Value:
+def conv(site: Site) -> StagedValue:
     filters, channels, *kernel = _kernel(site)
     plane, x = _slid(site, kernel), site[0]
     site.guard.require_equal(x.shape[1], channels * site.get("group", 1), "the channels differ")
@@ -63,7 +63,7 @@ def conv(site: Site) -> Value:
 
 
 @takes("ConvTranspose", FLOAT32, limits="constant weights; explicit pads; no output_shape")
-def conv_transpose(site: Site) -> Value:
+def conv_transpose(site: Site) -> StagedValue:
     site.only("auto_pad", "NOTSET")
     site.only("output_shape", None)
     site.array(1, "weights")
@@ -83,7 +83,7 @@ def conv_transpose(site: Site) -> Value:
 
 
 @takes("MaxPool AveragePool", FLOATS, limits="no indices; no dilations; no ceil_mode with pads")
-def pool(site: Site) -> Value:
+def pool(site: Site) -> StagedValue:
     refuse_if(set(site.get("dilations", ())) - {1}, "onnx-mlir gets dilated pooling wrong")
     site.attributes.pop("storage_order", None)
     kernel = site.get("kernel_shape", ())
@@ -99,14 +99,14 @@ def pool(site: Site) -> Value:
 
 
 @takes("GlobalAveragePool GlobalMaxPool", FLOATS)
-def global_pool(site: Site) -> Value:
+def global_pool(site: Site) -> StagedValue:
     refuse_if(site[0].rank < 3, "the input has too few axes")
     reduction = "ReduceMean" if site.op_type == "GlobalAveragePool" else "ReduceMax"
     return site.emit(reduction, site[0], site.literal(range(2, site[0].rank)))
 
 
 @takes("Resize", FLOAT32, limits="nearest: asymmetric with floor, or half_pixel by whole numbers")
-def resize(site: Site) -> Value:
+def resize(site: Site) -> StagedValue:
     guard, x = site.guard, site[0]
     site.only("mode", "nearest")
     site.only("antialias", 0)
@@ -154,7 +154,7 @@ def _scaled(site: Site, size: Size, scale: np.float32) -> Size:
 
 
 @takes("GridSample", FLOAT32, limits="2 or 3 axes of space; border padding")
-def grid_sample(site: Site) -> Value:
+def grid_sample(site: Site) -> StagedValue:
     # With zeros, onnx-mlir reads outside the image first, and masks afterwards.
     padding = site.get("padding_mode", "zeros")
     refuse_if(padding != "border", f"onnx-mlir does not support padding_mode={padding}")
