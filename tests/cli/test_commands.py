@@ -13,6 +13,7 @@ import pytest
 from omep import InferenceSession
 from omep.analysis import tournament
 from omep.analysis.timing import Timing
+from omep.errors import OmepWarning
 from omep.native.cache import open_cache
 from omep.planning import tuning
 from tests import support
@@ -198,3 +199,11 @@ def test_python_dash_m(tmp_path):
     command = [sys.executable, "-m", "omep", "explain", "absent.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "omep: there is no file absent.onnx\n")
+
+
+def test_no_flag_is_silently_ignored(omep, model, monkeypatch):
+    use_double(monkeypatch)
+    report = omep("explain", model, "--exclude-ops", "matmul", "--json").json
+    assert [node["op_type"] for node in report["left_on_ort"]] == ["MatMul"]
+    with pytest.warns(OmepWarning, match="Did you mean 'MatMul'"):
+        omep("explain", model, "--exclude-ops", "Matmull")
