@@ -104,6 +104,16 @@ static void write_row(const few_plan *plan, const query_row *row, const float *s
   zero_empty_rows(t, &row->head, row->query, 1, peak, total);
 }
 
+/* The first keys and values that the next group reads, if there is one. */
+static void aim_at_next_group(const few_plan *plan, int64_t unit, const void **places) {
+  const omep_attention_args *t = plan->args;
+  const int64_t next = (unit / plan->spans / plan->chunks + 1) * t->group;
+  if (next == t->heads) return;
+  const omep_head head = omep_head_at(t, plan->type, next);
+  const int64_t offset = keys_seen(t, &head, 0).first * t->k.row * plan->type->bytes;
+  places[0] = head.k + offset, places[1] = head.v + offset;
+}
+
 static void attend_span(const void *context, int64_t unit) {
   const few_plan *plan = context;
   const omep_attention_args *t = plan->args;
@@ -130,13 +140,18 @@ static void attend_span(const void *context, int64_t unit) {
   omep_thin_gemm weigh = {count, .n = t->value_size, .a = scores, .c = states, .lda = block,
                           .ldb = v_is_plain ? t->v.row : t->v.column, .ldc = state_row, true};
   const int64_t k_step = t->k.row * type->bytes, v_step = t->v.row * type->bytes;
-  const bool lie_alike = k_step == v_step && t->k.column == t->v.column;
-  for (int64_t first = span.first; first < span.end; first += block) {
-    const int64_t keys = score.n = weigh.k = min_size(block, span.end - first);
+  const bool has_no_gaps = k_is_plain && v_is_plain && t->k.row == t->head_size &&
+                           t->v.row == t->head_size && t->value_size == t->head_size;
+  const int64_t block_keys = even_part(span.end - span.first, block, LANES);
+  for (int64_t first = span.first; first < span.end; first += block_keys) {
+    const int64_t keys = score.n = weigh.k = min_size(block_keys, span.end - first);
     score.b = rows[0].head.k + first * k_step, weigh.b = rows[0].head.v + first * v_step;
-    /* Each product fetches for the other, or else for its own next block. */
-    score.prefetch = lie_alike ? weigh.b - score.b : keys * k_step;
-    weigh.prefetch = lie_alike ? score.b - weigh.b + keys * k_step : keys * v_step;
+    score.prefetch_distance = keys * k_step, weigh.prefetch_distance = keys * v_step;
+    if (has_no_gaps) {
+      score.prefetch[0] = score.b + keys * k_step, score.prefetch[1] = weigh.b + keys * v_step;
+      if (first + keys == rows[count - 1].seen.end) aim_at_next_group(plan, unit, score.prefetch);
+      for (int i = 0; i < 2; i++) weigh.prefetch[i] = score.prefetch[i] + keys * k_step / 2;
+    }
     (k_is_plain ? type->multiply_transposed : type->multiply)(&score);
     for (int64_t r = 0; r < count; r++) {
       update_softmax(plan, rows + r, scores + r * block, first, keys, states + r * state_row);

@@ -17,8 +17,10 @@ typedef struct {
   float *c;
   int64_t lda, ldb, ldc;
   bool accumulate;
-  /* For each line of B that is read, the one this many bytes on is prefetched. */
-  int64_t prefetch;
+  /* What to prefetch meanwhile: from each of two places, half as many bytes as B has. If they are
+   * null, it is what lies `prefetch_distance` bytes after each part of B. */
+  const void *prefetch[2];
+  int64_t prefetch_distance;
 } omep_thin_gemm;
 
 /* All that depends on the type of the keys and values. */

@@ -9,7 +9,8 @@
 /* A tile has this many vectors of sums for each row of A, and as many rows as the registers hold. */
 #define WIDTH 4
 #define THIN_ROWS (OMEP_TILE_ROWS > 6 ? 6 : 3)
-#define VECTORS_PER_LINE max_size(64 / (LANES * sizeof(CACHE_TYPE)), 1)
+#define TILE_BYTES (WIDTH * LANES * (int)sizeof(CACHE_TYPE))
+#define LINE 64
 
 /* Runs the statement for tiles of even height, with `row` as the first and `rows` as a constant. */
 #define FOR_ROW_TILES(g, ...)                                                                     \
@@ -21,13 +22,29 @@
     row += height;                                                                                \
   }
 
-INLINE void prefetch(const void *address, int64_t distance) {
-  __builtin_prefetch(address + distance, 0, 2);
+/* Prefetches come at an even pace, from the innermost loops. A burst would stall the arithmetic,
+ * and one stream alone gets less of the memory's bandwidth than two. */
+typedef struct {
+  const void *first, *second;
+  int64_t step;
+} streams;
+
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE void advance(streams *s) {
+  UNROLL for (int i = 0; i < TILE_BYTES / 2; i += LINE) prefetch(s->first + i), prefetch(s->second + i);
+  s->first += s->step, s->second += s->step;
+}
+
+/* Each tile of rows passes over B, and fetches its share. */
+INLINE streams streams_of(const omep_thin_gemm *g) {
+  if (!g->prefetch[0]) return (streams){g->a, g->a, 0};
+  return (streams){g->prefetch[0], g->prefetch[1], ceil_div(TILE_BYTES / 2, ceil_div(g->m, THIN_ROWS))};
 }
 
 /* Sums rows of B, with `n` lanes in each vector. */
-INLINE void sum_tile(const omep_thin_gemm *g, int64_t row, int64_t column, int rows, int vectors,
-                     int n) {
+INLINE void sum_tile(const omep_thin_gemm *g, streams *ahead, int64_t row, int64_t column, int rows,
+                     int vectors, int n) {
   float *c = g->c + row * g->ldc + column;
   vf32 sums[THIN_ROWS][WIDTH];
   UNROLL for (int r = 0; r < rows; r++) {
@@ -37,12 +54,17 @@ INLINE void sum_tile(const omep_thin_gemm *g, int64_t row, int64_t column, int r
   }
   const float *a = g->a + row * g->lda;
   const CACHE_TYPE *b = (const CACHE_TYPE *)g->b + column;
-  const int64_t lda = g->lda, ldb = g->ldb, distance = g->prefetch;
+  const int64_t lda = g->lda, ldb = g->ldb;
+  streams s = {ahead->first, ahead->second, ahead->step * vectors / WIDTH};
+  if (!g->prefetch[0]) {
+    s.first = (const void *)b + g->prefetch_distance;
+    s.second = s.first + TILE_BYTES / 2, s.step = ldb * sizeof *b;
+  }
   ROLLED for (const float *end = a + g->k; a != end; a++, b += ldb) {
+    advance(&s);
     vf32 weights[THIN_ROWS];
     UNROLL for (int r = 0; r < rows; r++) weights[r] = a[r * lda];
     UNROLL for (int v = 0; v < vectors; v++) {
-      if (v % VECTORS_PER_LINE == 0) prefetch(b + v * LANES, distance);
       const vf32 x = LOAD(b + v * LANES, n);
       UNROLL for (int r = 0; r < rows; r++) {
         sums[r][v] += weights[r] * x;
@@ -50,23 +72,27 @@ INLINE void sum_tile(const omep_thin_gemm *g, int64_t row, int64_t column, int r
       }
     }
   }
+  ahead->first = s.first, ahead->second = s.second;
   UNROLL for (int r = 0; r < rows; r++) {
     UNROLL for (int v = 0; v < vectors; v++) store_f32(c + r * g->ldc + v * LANES, LANES, sums[r][v]);
   }
 }
 
-INLINE void sum_rows(const omep_thin_gemm *g, int64_t row, int rows) {
+INLINE void sum_rows(const omep_thin_gemm *g, streams *ahead, int64_t row, int rows) {
   int64_t column = 0;
   ROLLED for (; column + WIDTH * LANES <= g->n; column += WIDTH * LANES) {
-    sum_tile(g, row, column, rows, WIDTH, LANES);
+    sum_tile(g, ahead, row, column, rows, WIDTH, LANES);
   }
-  if (column + 2 * LANES <= g->n) sum_tile(g, row, column, rows, 2, LANES), column += 2 * LANES;
+  if (column + 2 * LANES <= g->n) sum_tile(g, ahead, row, column, rows, 2, LANES), column += 2 * LANES;
   ROLLED for (; column < g->n; column += LANES) {
-    sum_tile(g, row, column, rows, 1, min_size(g->n - column, LANES));
+    sum_tile(g, ahead, row, column, rows, 1, min_size(g->n - column, LANES));
   }
 }
 
-static void multiply(const omep_thin_gemm *g) { FOR_ROW_TILES(g, sum_rows(g, row, rows)) }
+static void multiply(const omep_thin_gemm *g) {
+  streams ahead = streams_of(g);
+  FOR_ROW_TILES(g, sum_rows(g, &ahead, row, rows))
+}
 
 /* Adds lanes that are `distance` apart: a's in the lower of each two, and b's in the upper. */
 INLINE vf32 add_pairs(vf32 a, vf32 b, int distance) {
@@ -87,19 +113,20 @@ INLINE vf32 add_lanes(const vf32 *x) {
 }
 
 /* Dot products with each row of B. The last row stands in for those beyond the end. */
-INLINE void dot_rows(const omep_thin_gemm *arguments, int64_t row, int rows) {
+INLINE void dot_rows(const omep_thin_gemm *arguments, streams *ahead, int64_t row, int rows) {
   const omep_thin_gemm g = *arguments;
   const float *a = g.a + row * g.lda;
   ROLLED for (int64_t column = 0; column < g.n; column += WIDTH) {
     const CACHE_TYPE *b[WIDTH];
     UNROLL for (int j = 0; j < WIDTH; j++) {
       b[j] = (const CACHE_TYPE *)g.b + min_size(column + j, g.n - 1) * g.ldb;
-      ROLLED for (int64_t i = 0; row == 0 && i < g.k; i += VECTORS_PER_LINE * LANES) {
-        prefetch(b[j] + i, g.prefetch);
-      }
+    }
+    ROLLED for (int64_t i = 0; !g.prefetch[0] && row == 0 && i < g.k; i += LINE / sizeof *b[0]) {
+      UNROLL for (int j = 0; j < WIDTH; j++) prefetch((const void *)(b[j] + i) + g.prefetch_distance);
     }
     vf32 sums[THIN_ROWS][WIDTH] = {0};
     ROLLED FOR_VECTORS(i, 0, g.k, {
+      advance(ahead);
       vf32 left[THIN_ROWS];
       UNROLL for (int r = 0; r < rows; r++) left[r] = load_f32(a + r * g.lda + i, LANES);
       UNROLL for (int j = 0; j < WIDTH; j++) {
@@ -119,7 +146,10 @@ INLINE void dot_rows(const omep_thin_gemm *arguments, int64_t row, int rows) {
   }
 }
 
-static void multiply_transposed(const omep_thin_gemm *g) { FOR_ROW_TILES(g, dot_rows(g, row, rows)) }
+static void multiply_transposed(const omep_thin_gemm *g) {
+  streams ahead = streams_of(g);
+  FOR_ROW_TILES(g, dot_rows(g, &ahead, row, rows))
+}
 
 static void widen(float *to, const void *from, int64_t count) {
   FOR_VECTORS(i, 0, count, store_f32(to + i, n, LOAD((const CACHE_TYPE *)from + i, n));)
