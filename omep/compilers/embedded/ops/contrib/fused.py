@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.linalg.matmul import matmul
+from omep.compilers.embedded.ops.linalg.matmul import lower_gemm, matmul
 from omep.compilers.embedded.ops.math.activations import gelu, swish
 from omep.compilers.embedded.ops.math.reductions import mean
 from omep.compilers.embedded.ops.nn.normalization import inverse_root_mean_square, scale_and_shift
-from omep.compilers.embedded.ops.registry import MICROSOFT, Operation, Reads, operator
+from omep.compilers.embedded.ops.registry import (
+    MICROSOFT,
+    NEWEST_OPSET,
+    OPERATORS,
+    Operation,
+    Reads,
+    operator,
+)
 from omep.graph.model import DType
+
+#: Those that ORT fuses into a Gemm.
+_ACTIVATIONS = frozenset(
+    {"Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+    | {"ThresholdedRelu"}
+)
 
 
 def _along_rows(b: Builder, vector: Tensor, x: Tensor) -> Tensor:
@@ -21,14 +37,14 @@ def _along_rows(b: Builder, vector: Tensor, x: Tensor) -> Tensor:
     return vector.restrided(x.shape, lambda strides: (*[0] * (x.rank - 1), *strides))
 
 
-def _with_bias(b: Builder, x: Tensor, bias: Tensor | None) -> Tensor:
+def with_bias(b: Builder, x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x.map("add", _along_rows(b, bias, x).expr)
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def lower_gelu(b: Builder, op: Operation) -> Tensor:
     op.require_types(DType.FLOAT32)
-    x = _with_bias(b, op[0], op.optional(1))
+    x = with_bias(b, op[0], op.optional(1))
     return Tensor(x.shape, gelu(x.expr, by_tanh=op.type == "FastGelu"))
 
 
@@ -55,6 +71,18 @@ def lower_fused_matmul(b: Builder, op: Operation) -> Tensor:
     return product.map("mul", op.attribute("alpha", 1.0))
 
 
+@operator("FusedGemm", reads=Reads.MEMORY, domain=MICROSOFT)
+def lower_fused_gemm(b: Builder, op: Operation) -> Tensor | Sequence[Tensor | None]:
+    op.require_types(DType.FLOAT32)
+    name = op.attribute("activation", "")
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError("the activation is not supported")
+    given = op.node.attributes.items()
+    settings = {k.removeprefix("activation_"): v for k, v in given if k.startswith("activation_")}
+    node = replace(op.node, op_type=name, attributes=settings)
+    return OPERATORS["", name].lower(b, Operation(node, NEWEST_OPSET, (lower_gemm(b, op),)))
+
+
 @operator(
     "SkipLayerNormalization",
     "SkipSimplifiedLayerNormalization",
@@ -70,7 +98,7 @@ def lower_skip_norm(b: Builder, op: Operation) -> list[Tensor | None]:
         b.require_equal(x.shape[axis], skip.shape[axis], "sizes of input and skip", argument=True)
     skip = skip.restrided((*skip.shape[:-2], *x.shape[-2:]), lambda strides: strides)
     total = x.map("add", b.broadcast_one_way(skip, x.shape).expr)
-    total = _with_bias(b, total, op.optional(4 if centres else 3))
+    total = with_bias(b, total, op.optional(4 if centres else 3))
     if op.wants(3):
         total = b.in_memory(total)
     axes = [x.rank - 1]

@@ -94,9 +94,7 @@ def with_score_mod(b: Builder, step: Attention, *biases: Tensor, cap: float = 0)
 
 def after_past(b: Builder, past: Tensor, new: Tensor) -> Tensor:
     """The present keys or values, in the type of the past."""
-    if past.rank != 4:
-        raise UnsupportedError("the past has not four axes")
-    return concatenate(b, [past, Tensor(new.shape, cast(new.expr, past.dtype))], 2)
+    return concatenate(b, [past, Tensor(new.shape, cast(new.expr, past.dtype))], -2)
 
 
 def _given_mask(b: Builder, mask: Tensor, matrix: Shape) -> Tensor:
@@ -154,6 +152,8 @@ def lower_attention(b: Builder, op: Operation) -> list[Tensor]:
     k, v = (split_heads(b, op[i], op.attribute("kv_num_heads", 0)) for i in (1, 2))
     past: Size = 0
     if op.optional(4) is not None or op.optional(5) is not None:
+        if op[4].rank != 4 or op[5].rank != 4:
+            raise UnsupportedError("the past has not four axes")
         k, v = after_past(b, op[4], k), after_past(b, op[5], v)
         past = op[4].shape[2]
     for x in (k, v):

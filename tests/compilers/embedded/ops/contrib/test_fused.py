@@ -31,6 +31,12 @@ def test_products():
     check([*results, contrib("FusedMatMul", x, x, **dict.fromkeys(flags, 1))])
 
 
+def test_gemms_with_an_activation():
+    operands = fed((5, 12)), random(20, 12), random(20)
+    activations = [{"activation": "Tanh"}, {"activation": "LeakyRelu", "activation_alpha": 0.3}]
+    check([contrib("FusedGemm", *operands, transB=1, alpha=0.5, **a) for a in activations])
+
+
 def test_norms_with_a_residual():
     x, shared = fed((2, 3, 20), (1, 5, 20)), fed((1, 3, 20), (1, 5, 20))
     vectors = [random(20, seed=seed) for seed in range(3)]
