@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from omep.graph.model import Array, DType, Graph, is_small, is_structural
-from omep.graph.ties import tied_tables
+from omep.graph.weight_facts import bfloat16_scales, tied_tables
 from omep.hashing import digest
 
 
@@ -37,8 +37,8 @@ def fingerprint(graph: Graph, *, with_weights: bool = False) -> Fingerprint:
     parts = (walk.wiring, walk.attributes, walk.types, walk.constants)
     wiring, attributes, types, constants = map(digest, parts)
     tuning_key = digest(wiring, attributes, types, constants)
-    ties = [walk.numbers[table] for table in tied_tables(graph)]
-    constants = digest(constants, walk.zeros, ties)
+    facts = [walk.numbers[name] for name in (*tied_tables(graph), *bfloat16_scales(graph))]
+    constants = digest(constants, walk.zeros, facts)
     return Fingerprint(wiring, attributes, types, constants, tuple(walk.numbers), tuning_key)
 
 

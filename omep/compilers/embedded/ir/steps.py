@@ -76,8 +76,8 @@ class Weights:
     #: Of shape (..., K, N); with a block, the flat bytes that hold them.
     values: Tensor
     format: DType
-    #: Of shape (K / block, N), and float32 if there is a block. Unsigned values in blocks have
-    #: the middle of their range as their zero point unless one is given.
+    #: Of shape (K / block, N). In blocks, the zero points are float32 that the scale's type can
+    #: hold, and by default the middle of the values' range.
     scale: Tensor | None = None
     zero: Tensor | None = None
     #: The values along K that share a scale.

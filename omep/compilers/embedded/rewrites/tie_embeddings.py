@@ -7,7 +7,7 @@ from dataclasses import replace
 from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.target import Target
 from omep.graph.model import Graph
-from omep.graph.ties import tied_tables
+from omep.graph.weight_facts import tied_tables
 
 
 def tie_embeddings(graph: Graph, target: Target) -> Graph:

@@ -12,6 +12,7 @@ from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.kernels.gemm.calls import Gemm
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.packing import (
+    C_FLOATS,
     as_rows,
     has_constant_matrix,
     packed_panels,
@@ -27,9 +28,8 @@ from omep.graph.model import HALVES, DType
 _GAIN, _ROW_GAIN = 1e-6, 2e-3
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
-_NARROW_VECTORS = 3
+_NARROW_VECTORS, _MANY_ROWS = 3, 64
 _FLOAT32 = [DType.FLOAT32]
-_C_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
 
 
 def _gain(b: Builder, step: MatMul) -> float:
@@ -55,7 +55,7 @@ def _emit(b: Builder, gemm: Gemm) -> None:
 
 
 def _b_type(step: MatMul) -> Macros:
-    return (("B_TYPE", _C_TYPES[step.b.format]),)
+    return (("B_TYPE", C_FLOATS[step.b.format]),)
 
 
 def _packed_gemm(
@@ -71,9 +71,12 @@ def _is_narrow(b: Builder, step: MatMul) -> bool:
     """With a short K even a few columns are faster in a tile than as dot products."""
     k, n = step.b.values.shape[-2:]
     return (
-        has_constant_matrix(b, step)
-        and 0 < sym.hint(n) <= _NARROW_VECTORS * b.target.lanes
-        and (sym.hint(n) > _FEW_COLUMNS or sym.hint(k) <= 8 * sym.hint(n))
+        shared_matrix(step) is not None
+        and isinstance(n, int)
+        # A matrix that arrives at run time is packed in each run.
+        and (has_constant_matrix(b, step) or sym.hint(step.target.shape[-2]) >= _MANY_ROWS)
+        and 0 < n <= _NARROW_VECTORS * b.target.lanes
+        and (n > _FEW_COLUMNS or sym.hint(k) <= 8 * n)
         and sym.highest(step.target.shape[-2]) >= b.target.tile_rows
     )
 
@@ -115,7 +118,7 @@ BF16 = Kernel(
     "bf16_gemm",
     MatMul,
     a=_FLOAT32,
-    b=_C_TYPES,
+    b=C_FLOATS,
     applies=_may_round_to_bf16,
     emit=_in_bf16,
     gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
@@ -148,7 +151,7 @@ ROWS = (
         emit=lambda b, step: _emit(b, _packed_gemm(b, step, "gemm/half_gemm.c", _b_type(step))),
         gain=_gain,
     ),
-    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=_C_TYPES, emit=_unpacked, gain=_gain),
+    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=C_FLOATS, emit=_unpacked, gain=_gain),
     Kernel(
         "f64_gemm",
         MatMul,

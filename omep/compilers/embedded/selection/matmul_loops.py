@@ -13,6 +13,8 @@ from omep.graph.model import DType
 
 #: With a smaller K and N than this, a matmul is over before a kernel has begun.
 _TINY = 8
+#: With no larger a K than this, writing the results is all the work.
+_THIN = 3
 #: Microseconds for a multiply-add: what unrolling saves, and what a reduction loses.
 _GAIN, _LOSS = 1e-6, 3e-4
 _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT64)
@@ -20,7 +22,8 @@ _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT
 
 def _is_tiny(b: Builder, step: MatMul) -> bool:
     k, n = step.b.values.shape[-2:]
-    return isinstance(k, int) and 0 < k <= _TINY and sym.highest(n) < _TINY
+    is_thin = sym.highest(k) <= _THIN and sym.hint(n) >= 2 * b.target.lanes
+    return isinstance(k, int) and k > 0 and (is_thin or (k <= _TINY and sym.highest(n) < _TINY))
 
 
 def _unrolled(b: Builder, step: MatMul) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.arithmetic import cast
 from omep.compilers.embedded.ir.calls import Macros, Out
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.kernels.gemm.calls import Gemm
 from omep.compilers.embedded.kernels.nbits.calls import PackBlocks, QuantizeRows
 from omep.compilers.embedded.selection.kernel import Kernel
-from omep.compilers.embedded.selection.packing import as_rows
+from omep.compilers.embedded.selection.packing import C_FLOATS, as_rows
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -21,28 +22,28 @@ _GAIN, _LOSS = 2e-6, 3e-5
 
 
 def _macros(weights: Weights) -> Macros:
-    has_zero = int(weights.zero is not None)
-    return ("BITS", weights.format.bits), ("BLOCK", weights.block), ("HAS_ZERO", has_zero)
+    assert weights.scale is not None
+    return (
+        ("BITS", weights.format.bits),
+        ("BLOCK", weights.block),
+        ("HAS_ZERO", int(weights.zero is not None)),
+        ("SCALE", C_FLOATS[weights.scale.dtype]),
+    )
 
 
 def _packed(b: Builder, weights: Weights, k: Size) -> Tensor:
     """As ``kernels/nbits/layout.h`` describes."""
-    assert weights.scale is not None
-    (blocks, n), panel = weights.scale.shape, b.target.panel
-    words = weights.block * weights.format.bits // 32 + 1 + (weights.zero is not None)
-    packed = empty(DType.INT32, (sym.ceildiv(n, panel), blocks, words, panel))
-    call = PackBlocks(
-        Out(packed),
-        k,
-        n,
-        weights.values,
-        *weights.strides,
-        is_signed=weights.format in (DType.INT4, DType.INT8),
-        scales=b.dense(weights.scale.swapped(0, 1)),
-        zeros=weights.zero and b.dense(weights.zero.swapped(0, 1)),
-        macros=_macros(weights),
-    )
-    b.emit(call)
+    scale, zero, bits = weights.scale, weights.zero, weights.format.bits
+    assert scale is not None
+    (blocks, n), is_signed = scale.shape, weights.format in (DType.INT4, DType.INT8)
+    if zero is not None:
+        unsigned = zero.map("add", 2 ** (bits - 1)) if is_signed else zero
+        zero = b.dense(Tensor(zero.shape, cast(unsigned.expr, scale.dtype)).swapped(0, 1))
+    step = (weights.block * bits + scale.dtype.bits * (2 if zero else 1)) // 8
+    packed = empty(DType.UINT8, (sym.ceildiv(n, b.target.panel), blocks, step, b.target.panel))
+    scales = b.dense(scale.swapped(0, 1))
+    values = weights.values, *weights.strides, is_signed
+    b.emit(PackBlocks(Out(packed), k, n, *values, scales, zero, macros=_macros(weights)))
     return packed
 
 

@@ -13,6 +13,9 @@ from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
+#: The types that kernels load as float32, by their names in C.
+C_FLOATS = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
+
 
 def shared_matrix(step: MatMul) -> Tensor | None:
     """The values of B, if the whole batch has the same."""

@@ -1,10 +1,11 @@
 /* Block-quantized weights as the microkernels read them. A step is one block along K.
  *
- * For each panel and block there are rows of PANEL words: first the values, which are unsigned and
- * fill each word from its lowest bits up, then a row of float scales, and then a row of float zero
- * points. Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
+ * For each panel and block there are rows of PANEL elements: first the values, which are unsigned and
+ * fill each word from its lowest bits up, then a row of scales, and then a row of zero points,
+ * both of the type SCALE: f32, f16 or bf16.
+ * Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
  *
- * This folder's files are templates, built with BITS, BLOCK and HAS_ZERO defined. */
+ * This folder's files are templates, built with BITS, BLOCK, HAS_ZERO and SCALE defined. */
 #ifndef OMEP_NBITS_LAYOUT_H
 #define OMEP_NBITS_LAYOUT_H
 
@@ -12,12 +13,13 @@
 
 #define VALUES_PER_WORD (32 / BITS)
 #define VALUE_WORDS (BLOCK / VALUES_PER_WORD)
+#define LOAD_SCALES(from) LOAD_AS_F32(SCALE)(from, LANES)
 #define MIDDLE (1 << (BITS - 1))
 
 typedef struct {
   int32_t values[VALUE_WORDS][PANEL];
-  float scales[PANEL];
-  float zeros[HAS_ZERO][PANEL];
+  SCALE scales[PANEL];
+  SCALE zeros[HAS_ZERO][PANEL];
 } weight_block;
 
 #define B_STEP ((int64_t)sizeof(weight_block) / PANEL)

@@ -13,8 +13,8 @@
 INLINE vf32 weight_at(const weight_block *b, int word, int place, int v) {
   const vu32 bits = (vu32)load_i32(b->values[word] + v * LANES, LANES) >> place * BITS;
   const vf32 value = CONVERT((vi32)(bits & (2 * MIDDLE - 1)), vf32);
-  const vf32 zero = HAS_ZERO ? load_f32(b->zeros[0] + v * LANES, LANES) : MIDDLE;
-  return (value - zero) * load_f32(b->scales + v * LANES, LANES);
+  const vf32 zero = HAS_ZERO ? LOAD_SCALES(b->zeros[0] + v * LANES) : MIDDLE;
+  return (value - zero) * LOAD_SCALES(b->scales + v * LANES);
 }
 
 /* `rows` and `vectors` are constants in each copy. */

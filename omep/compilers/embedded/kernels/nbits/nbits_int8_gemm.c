@@ -31,14 +31,13 @@ typedef struct {
   int rows, vectors;
 } tile;
 
-/* The block of B, moved along so that its first columns are those of vector `v`. */
-INLINE const weight_block *columns_of(const tile *t, int v) {
-  return t->b + v / TILE_VECTORS * t->apart + v % TILE_VECTORS * LANES * WORD;
+INLINE const weight_block *block_of(const tile *t, int v) {
+  return t->b + v / TILE_VECTORS * t->apart;
 }
 
 INLINE vi32 weights_at(const tile *t, int v, int run, int step, int pass) {
-  const int32_t *from = columns_of(t, v)->values[run * VALUE_WORDS / RUNS + step * BITS / 8];
-  vi32 word = load_i32(from, LANES);
+  const int32_t *from = block_of(t, v)->values[run * VALUE_WORDS / RUNS + step * BITS / 8];
+  vi32 word = load_i32(from + v % TILE_VECTORS * LANES, LANES);
   if (BITS == 8 && HAS_VNNI) return word;
   if (BITS == 4 ? step % 2 : pass) word >>= 4;
 #if defined(IS_NATIVE_X86) && LANES == 8
@@ -56,7 +55,7 @@ INLINE void prefetch_share(const tile *t, int v, int run, int step) {
   const int slot = step * TILE_VECTORS + v % TILE_VECTORS;
   const int line = slot * lines / slots;
   if (slot == 0 || line != (slot - 1) * lines / slots) {
-    const void *block = t->b + v / TILE_VECTORS * t->apart;
+    const void *block = block_of(t, v);
     __builtin_prefetch(block + STREAM_DISTANCE + (run * lines + line) * 64);
   }
 }
@@ -81,14 +80,16 @@ INLINE void multiply_run(tile_sums sums, const tile *t, int run, int pass) {
 }
 
 INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int pass, bool takes_zero) {
-  UNROLL for (int row = 0, i = 0; row < t->rows; row++) {
-    const activation_block *a = t->a[row] + t->a_offset;
-    const vf32 scale = a->scale, sum = a->sum;
-    UNROLL for (int v = 0; v < t->vectors; v++, i++) {
-      const weight_block *b = columns_of(t, v);
+  UNROLL for (int v = 0; v < t->vectors; v++) {
+    const weight_block *b = block_of(t, v);
+    const int column = v % TILE_VECTORS * LANES;
+    const vf32 scales = LOAD_SCALES(b->scales + column);
+    const vf32 zeros = HAS_ZERO && takes_zero ? LOAD_SCALES(b->zeros[0] + column) : 1.f;
+    UNROLL for (int row = 0, i = v; row < t->rows; row++, i += t->vectors) {
+      const activation_block *a = t->a[row] + t->a_offset;
       vf32 dot = CONVERT(HAS_VNNI ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
-      if (takes_zero) dot = HAS_ZERO ? dot - sum * load_f32(b->zeros[0], LANES) : dot - sum;
-      vf32 total = totals[i] + dot * (scale * load_f32(b->scales, LANES));
+      if (takes_zero) dot = HAS_ZERO ? dot - a->sum * zeros : dot - a->sum;
+      vf32 total = totals[i] + dot * (a->scale * scales);
       PIN(total);
       totals[i] = total;
     }

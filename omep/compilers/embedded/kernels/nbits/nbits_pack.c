@@ -29,9 +29,9 @@ static void pack_panel(const void *context, int64_t panel) {
       for (int word = 0; word < VALUE_WORDS; word++) {
         to->values[word][i] = word_at(p, block * BLOCK + word * VALUES_PER_WORD, column) ^ flip;
       }
-      to->scales[i] = p->scales[column * blocks + block];
+      to->scales[i] = ((const SCALE *)p->scales)[column * blocks + block];
 #if HAS_ZERO
-      to->zeros[0][i] = p->zeros[column * blocks + block] + (p->is_signed ? MIDDLE : 0);
+      to->zeros[0][i] = ((const SCALE *)p->zeros)[column * blocks + block];
 #endif
     }
   }

@@ -11,8 +11,8 @@ typedef struct {
   const uint8_t *values;
   int64_t stride_k, stride_n;
   bool is_signed;
-  /* Dense, as [n][block]. */
-  const float *scales, *zeros;
+  /* Of the type SCALE, and dense as [n][block]. The zero points are those of unsigned values. */
+  const void *scales, *zeros;
 } omep_nbits_pack_args;
 
 #endif

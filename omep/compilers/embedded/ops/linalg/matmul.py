@@ -9,12 +9,12 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty
-from omep.compilers.embedded.ops.linalg.weights import matmul_with_matrix
+from omep.compilers.embedded.ops.linalg.weights import before_widening, matmul_with_matrix
 from omep.compilers.embedded.ops.quantization.quantized import Quantized, quantized_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.packing import with_unit_stride
 from omep.compilers.embedded.selection.table import emit_for_kernel
-from omep.graph.model import HALVES, DType
+from omep.graph.model import DType
 
 
 def _without_factor(x: Tensor) -> tuple[Tensor, float]:
@@ -24,15 +24,6 @@ def _without_factor(x: Tensor) -> tuple[Tensor, float]:
         if rest.is_view and isinstance(factor, Const) and 1e-3 < abs(factor.value) < 1e3:
             return rest, factor.value
     return x, 1.0
-
-
-def _before_widening(x: Tensor) -> Tensor:
-    """A matrix of half floats can be read as it is stored, which is half the traffic."""
-    match x.expr:
-        case Compute(op="cast", dtype=DType.FLOAT32, children=(stored,)):
-            if x.rank == 2 and stored.dtype in HALVES:
-                return Tensor(x.shape, stored)
-    return x
 
 
 def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
@@ -49,7 +40,7 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
             return quantized_matmul(b, inputs, weights)
 
     (left, left_factor), (right, right_factor) = _without_factor(left), _without_factor(right)
-    right = with_unit_stride(b, _before_widening(right))
+    right = with_unit_stride(b, before_widening(right))
     if not is_weights:
         # Attention is recognised by its views. With weights, the kernel picks the form of A.
         left = b.contiguous_along(left, -1)

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.ir.expr import Compute
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty, view
 from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
+
+
+def before_widening(x: Tensor) -> Tensor:
+    """A matrix of half floats can be read as it is stored, which is half the traffic."""
+    match x.expr:
+        case Compute(op="cast", dtype=DType.FLOAT32, children=(stored,)):
+            if x.rank == 2 and stored.dtype in HALVES:
+                return Tensor(x.shape, stored)
+    return x
 
 
 def matmul_with_matrix(

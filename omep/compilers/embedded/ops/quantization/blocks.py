@@ -8,7 +8,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
-from omep.compilers.embedded.ops.linalg.weights import matmul_with_matrix
+from omep.compilers.embedded.ops.linalg.weights import before_widening, matmul_with_matrix
 from omep.compilers.embedded.ops.quantization.linear import quantized
 from omep.compilers.embedded.ops.quantization.unpacking import FOUR_BITS, integers_of, unpacked
 from omep.compilers.embedded.ops.registry import MICROSOFT, Operation, Reads, normal_axes, operator
@@ -37,6 +37,9 @@ def _weights_of(b: Builder, op: Operation, k: int, n: int) -> Weights:
     blocks = -(-k // block)
     values = b.dense(_shaped(b, op[1], (n * blocks * block * bits // 8,), "the weights"))
     scale, zero = _shaped(b, op[2], (n, blocks), "the scales"), op.optional(3)
+    if zero is None or zero.dtype == DType.UINT8:
+        # Whole zero points fit any type of scale.
+        scale = before_widening(scale)
     if zero and zero.dtype == DType.UINT8:
         stored = _shaped(b, zero, (n, -(-blocks * bits // 8)), "the zero points")
         zero = unpacked(b, stored, bits, blocks)

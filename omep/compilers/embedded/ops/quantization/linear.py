@@ -12,6 +12,7 @@ from omep.compilers.embedded.ir.expr import Compute, Expr, loads
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
+from omep.compilers.embedded.ops.linalg.weights import before_widening
 from omep.compilers.embedded.ops.quantization.quantized import BYTES, Quantized, integer_matmul
 from omep.compilers.embedded.ops.quantization.unpacking import FOUR_BITS, integers_of
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
@@ -111,7 +112,7 @@ def _as_weights(b: Builder, op: Operation, real: Tensor, zero: Tensor | None) ->
     b.dequantized[real.arranged(order)] = Weights(
         values,
         dtype,
-        scale.arranged(order),
+        before_widening(scale).arranged(order),
         zero and zero.arranged(order),
         op.attribute("block_size"),
         (first, second),

@@ -32,6 +32,8 @@ FORMATS = [
     (8, 32, False, 64, 200),
     (8, 64, True, 70, 33),
 ]
+#: With these N, bfloat16 holds the scales.
+NARROW_SCALES = (217, 33)
 
 
 def packed(values, bits):
@@ -48,6 +50,8 @@ class Blocks:
         self.values = rng.integers(0, 2**bits, (n, blocks, block))
         self.scales = (rng.normal(size=(n, blocks)) / 2**bits).astype(dtype)
         self.zeros = rng.integers(0, 2**bits, (n, blocks)) if has_zero else None
+        if n in NARROW_SCALES:
+            self.scales = self.scales.astype(ml_dtypes.bfloat16).astype(dtype)
 
     @property
     def real(self):
@@ -106,7 +110,7 @@ def test_the_largest_sums_do_not_overflow(bits):
 def test_activations_are_quantized_as_in_ort_and_only_where_the_model_allows():
     weights, a = Blocks(4, 32, False, 96, 40), fed((2, 1, 96), (1, 19, 96))
     for level in range(5):
-        assert calls([weights.times(a, level)], "nbits_int8_gemm_4_32_0") == (level == 4)
+        assert calls([weights.times(a, level)], "nbits_int8_gemm_4_32_0_f32") == (level == 4)
     check([weights.times(a, 4), weights.times(a, 0), weights.times(fed((96,)), 4)], tolerance=1e-4)
 
 
@@ -119,7 +123,7 @@ def test_a_row_that_is_not_finite_or_all_zeros_leaves_the_others_alone():
     assert_close(np.delete(got, 1, 0), np.delete(a, 1, 0) @ weights.real)
 
 
-def test_float16_scales_and_zero_points_that_are_floats():
+def test_float16_scales_and_zero_points_that_are_floats(tmp_path):
     halves, a = Blocks(4, 32, False, 96, 40, np.float16), random(5, 96).astype(np.float16)
     floats = Blocks(4, 32, True, 96, 40)
     floats.zeros = floats.zeros.astype(np.float32) + 0.25
@@ -128,15 +132,25 @@ def test_float16_scales_and_zero_points_that_are_floats():
         "MatMulNBits", fed(a.astype("f4")), *operands, domain="com.microsoft", **floats.attributes
     )
     whole = Model([halves.times(fed(a), 0), other])
-    got = on_this_cpu(whole.proto).run(None, *whole.feeds())
+    got = on_this_cpu(whole.proto, dump_dir=tmp_path).run(None, *whole.feeds())
+    assert "nbits_f32_gemm_4_32_0_f16" in max(tmp_path.glob("*/*.ir")).read_text()
     assert_close(got[0], a @ halves.real, 1e-3)
     assert_close(got[1], a @ floats.real)
+
+
+def test_scales_are_narrowed_only_if_every_one_stays_the_same():
+    weights, a = Blocks(4, 32, False, 64, 33), on_the_grid(3, 64, 32)
+    for scale in ("bf16", "f32"):
+        whole = Model([weights.times(fed(a), 4)])
+        assert calls(whole.results, f"nbits_int8_gemm_4_32_0_{scale}") == 1
+        assert_close(on_this_cpu(whole.proto).run(None, *whole.feeds())[0], a @ weights.real)
+        weights.scales[-1, -1] *= 1.003
 
 
 def test_products_of_one_input_share_its_quantized_rows():
     a = fed((1, 64), (9, 64))
     results = [Blocks(4, 32, False, 64, n).times(a, 4) for n in (16, 24, 32)]
-    assert calls(results, "nbits_quantize_4_32_0") == 1
+    assert calls(results, "nbits_quantize_4_32_0_f32") == 1
 
 
 def test_a_wrong_inner_size_and_what_is_declined():
@@ -210,4 +224,4 @@ def test_the_vnni_form_assembles(cpu, tmp_path):
     """Built, not run."""
     results = [Blocks(*row).times(fed((3, row[3])), 4) for row in FORMATS[::4]]
     *_, manifest = compile_for(cpu, Model(results).proto, tmp_path)
-    assert "nbits_int8_gemm_8_64_1" in manifest.details["kernels"]
+    assert "nbits_int8_gemm_8_64_1_bf16" in manifest.details["kernels"]
