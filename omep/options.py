@@ -24,6 +24,7 @@ class Options:
     placement: str = "auto"
     exclude_ops: frozenset[str] = frozenset()
     on_error: str = "fallback"
+    startup: str = "wait"
     precision: str = "fp32"
     winograd: str = "auto"
     runtime: str = "native"
@@ -114,6 +115,7 @@ OPTION_TABLE = (
     Option("placement", "compile what should beat ORT, or all that can be", ("auto", "all")),
     Option("exclude_ops", "op types to leave on ORT", convert=_op_types, metavar="OP,OP"),
     Option("on_error", "what a failed compile leads to", ("fallback", "raise")),
+    Option("startup", "whether a new session waits for its compile", ("wait", "background")),
     Option("precision", "the inputs of matrix products", ("fp32", "bf16")),
     Option("winograd", "whether convolutions may use Winograd's method", ("auto", "off")),
     Option("runtime", "what calls onnx-mlir's libraries", ("native", "om_pyrt")),

@@ -37,6 +37,8 @@ class Report:
     regions: tuple[RegionReport, ...] = ()
     left_on_ort: tuple[NodeReport, ...] = ()
     notes: tuple[str, ...] = ()
+    #: With ``startup=background``, "compiling" until the session changes over, or else "failed".
+    state: str = "ready"
 
     @property
     def compiled_nodes(self) -> int:
@@ -51,6 +53,8 @@ class Report:
 
     def summary(self) -> str:
         total = self.compiled_nodes + len(self.left_on_ort)
+        if self.state == "compiling":
+            return "Compiling in the background; ONNX Runtime answers meanwhile"
         if not total:
             return "Nothing was compiled"
         text = f"{self.compiled_nodes} of {counted(total, 'node')} compiled"

@@ -98,9 +98,12 @@ class Builder:
         self.disturbed = False
         self._built: dict[tuple[int, ...], PlannedRegion] = {}
 
+    def has_all(self, jobs: Sequence[Job]) -> bool:
+        return all(job.key and self._cache.has("region", job.key) for job in jobs)
+
     def build(self, jobs: Sequence[Job], doing: str = "compiling") -> list[PlannedRegion | Failure]:
         """One result a job. With ``on_error=raise`` a failure is raised instead."""
-        if all(job.key and self._cache.has("region", job.key) for job in jobs):
+        if self.has_all(jobs):
             return [self._attempt(job) for job in jobs]
         text = f"{doing} {counted(len(jobs), 'region')} with the {self._compiler.name} compiler"
         with progress(text):

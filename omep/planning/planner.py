@@ -44,6 +44,8 @@ class Plan:
     miss_reason: str = ""
     #: The compiler's words, if some nodes are on ORT because it failed.
     failure: str | None = None
+    #: If the compile was put off: what ``deferral.unpack_request`` takes.
+    request: bytes | None = None
 
     def report(self) -> Report:
         def node(index: int) -> NodeReport:
@@ -75,17 +77,21 @@ def plan_graph(
     *,
     load: bool = True,
     depth: int = 0,
+    defer: bool = False,
 ) -> Plan:
     """A failed compile warns once, or raises under ``on_error=raise``. A user's mistake raises.
 
     ``compiler`` overrides the options' choice, as for another CPU, whose code is not to ``load``.
-    ``depth`` is how deep the graph lies in bodies of other graphs.
+    ``depth`` is how deep the graph lies in bodies of other graphs. With ``defer``, a plan that is
+    not in the cache has no regions, but a ``request``.
     """
     try:
         if reason := graph_over_limit(graph, depth):
             plan = _all_on_ort(graph, reason)
+        elif graph.nodes:
+            plan = _plan(graph, options, compiler, load, depth if defer else None)
         else:
-            plan = _plan(graph, options, compiler, load) if graph.nodes else Plan(graph)
+            plan = Plan(graph)
     except (CompileError, CacheError, ToolchainMissingError) as error:
         if options.on_error == "raise":
             raise
@@ -114,7 +120,10 @@ def _all_on_ort(graph: Graph, reason: str) -> Plan:
     return Plan(graph, refusals=dict.fromkeys(range(len(graph.nodes)), reason))
 
 
-def _plan(graph: Graph, options: Options, compiler: Compiler | None, load: bool) -> Plan:
+def _plan(
+    graph: Graph, asked: Options, compiler: Compiler | None, load: bool, defer_at: int | None
+) -> Plan:
+    options = asked
     cache = open_cache(options.cache_dir)
     identity = fingerprint(graph)
     notes = [cache.note]
@@ -134,8 +143,18 @@ def _plan(graph: Graph, options: Options, compiler: Compiler | None, load: bool)
     if compiler.embeds_weights:
         identity = fingerprint(graph, with_weights=True)
     planner = _Planner(graph, identity, compiler, cache, options, load)
-    plan = planner.recall() or planner.compile()
+    if defer_at is None:
+        plan = planner.recall() or planner.compile()
+    else:
+        plan = planner.recall(may_compile=False) or _deferred(graph, asked, defer_at, compiler)
     return replace(plan, notes=tuple(note for note in notes if note))
+
+
+def _deferred(graph: Graph, options: Options, depth: int, compiler: Compiler) -> Plan:
+    from omep.planning.deferral import pack_request
+
+    request = pack_request(graph, options, depth, with_weights=compiler.embeds_weights)
+    return replace(_all_on_ort(graph, "its compile was left to the background"), request=request)
 
 
 class _Planner:
@@ -155,12 +174,14 @@ class _Planner:
         self._store = PlanStore(cache, identity, compiler, options)
         self._builder = Builder(self._links, graph.types, compiler, cache, options, load=load)
 
-    def recall(self) -> Plan | None:
+    def recall(self, *, may_compile: bool = True) -> Plan | None:
         stored = self._store.read()
         if stored is None:
             return None
         self._builder.types = {**self._graph.types, **stored.types}
         jobs = [Job(nodes, self._options.compile_timeout, key) for nodes, key in stored.regions]
+        if not (may_compile or self._builder.has_all(jobs)):
+            return None
         regions = [r for r in self._builder.build(jobs) if isinstance(r, PlannedRegion)]
         if len(regions) < len(jobs):
             return None

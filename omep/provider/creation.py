@@ -45,6 +45,9 @@ class Creation:
     copied_bytes: int = 0
     #: For each constant that has been seen, whether ``SessionOptions.add_initializer`` replaces it.
     replaced: dict[str, bool] = field(default_factory=dict)
+    #: Whether compiles may be put off, and those that were. An empty one is for the shim alone.
+    may_defer: bool = False
+    requests: list[bytes] = field(default_factory=list)
     report: ReportBuilder = field(default_factory=ReportBuilder)
     #: The first exception of a callback.
     error: BaseException | None = None

@@ -32,6 +32,10 @@ def build_shim(folder: Path) -> None:
     (folder / "shim.o").unlink()
 
 
+def is_shim_built(cache_dir: Path | None) -> bool:
+    return open_cache(cache_dir).has("shim", shim_identity())
+
+
 def shim_bytes(cache_dir: Path | None) -> bytes:
     with open_cache(cache_dir).entry("shim", shim_identity(), build_shim) as entry:
         return (entry.folder / FILE_NAME).read_bytes()

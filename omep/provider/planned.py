@@ -22,7 +22,10 @@ def claim_planned(
     offer: Offer, claims: Claims, options: Options, creation: Creation
 ) -> tuple[planner.Plan, list[Claim]]:
     """Plan the graph, and make a claim that is ready to run for each region of the plan."""
-    plan = planner.plan_graph(_without_taken_nodes(offer), options, depth=int(bool(offer.scope)))
+    depth, defer = int(bool(offer.scope)), creation.may_defer
+    plan = planner.plan_graph(_without_taken_nodes(offer), options, depth=depth, defer=defer)
+    if plan.request:
+        creation.requests.append(plan.request)
     report = plan.report()
     creation.report.notes += report.notes
     made = []

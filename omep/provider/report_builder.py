@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class ReportBuilder:
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.state = "ready"
         #: By the region's address in the shim.
         self._regions: dict[int, RegionReport] = {}
         #: By graph, then by node id. A graph is offered again after its functions are inlined.
@@ -53,7 +54,8 @@ class ReportBuilder:
 
     def build(self) -> Report:
         left = tuple(node for nodes in self._left.values() for node in nodes.values())
-        return Report(tuple(self._regions.values()), left, tuple(dict.fromkeys(self.notes)))
+        notes = tuple(dict.fromkeys(self.notes))
+        return Report(tuple(self._regions.values()), left, notes, self.state)
 
     def _key_for(self, offer: Offer) -> Hashable:
         """Bodies may look alike, but each round offers them in one order, and the model last."""

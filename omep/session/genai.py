@@ -117,6 +117,8 @@ def _open_model(genai: Any, model: Any, config: Any, create: Callable[[], None])
     path = str(notes.folder / notes.file_name)
     shim_note = find_note(path) if options.trust_compiled_model else None
     creation = Creation(threads=max(notes.threads, 0), compiled_model=shim_note is not None)
+    if options.startup == "background":
+        creation.report.notes.append("startup=background does not apply to onnxruntime-genai.")
     carried = shim_note.library_for if shim_note else None
     try:
         loaded = plugin.register_with(genai, options.cache_dir, carried)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from omep.errors import CompiledModelError, OmepWarning
+from omep.native.platform.host import unsupported_platform
 from omep.native.platform.libc import return_freed_memory
 from omep.options import PROVIDER_NAME, Options, format_options, parse_options
 from omep.planning import account
 from omep.provider import plugin
 from omep.provider.creation import UNASKED, Creation, creating
 from omep.provider.epcontext.shim_note import find_note
+from omep.provider.library import is_shim_built
 from omep.session.reports import CREATION
 from omep.session.selection import CPU, ProviderList, is_set, without_ours
 
@@ -23,11 +25,17 @@ _warned: set[str] = set()
 
 
 def open_session(
-    session: Any, providers: ProviderList, create: Callable[[ProviderList], None], *, asked: bool
-) -> None:
+    session: Any,
+    providers: ProviderList,
+    create: Callable[[ProviderList], None],
+    *,
+    asked: bool = True,
+    may_defer: bool = False,
+) -> Creation:
     """``create`` is ONNX Runtime's part. Unless it is ``asked``, the provider compiles nothing."""
     settings = session._sess_options
     creation = Creation(threads=max(settings.intra_op_num_threads, 0) if settings else 0)
+    creation.may_defer = may_defer
     creation.may_be_picked = not asked and not providers
     if not asked and providers:
         creation.abstain = UNASKED
@@ -37,18 +45,25 @@ def open_session(
     listed = _make_ready(session, providers, creation) if providers else []
     with creating(creation):
         create(listed)
+    if creation.requests:
+        creation.report.state = "compiling"
     report = creation.report.build()
     if PROVIDER_NAME in session.get_providers() and (loaded := plugin.registered()):
         tidy_up(session._sess, loaded, creation)
         if creation.abstain == UNASKED and not report.regions:
             session._providers = [name for name in session._providers if name != PROVIDER_NAME]
-            return
+            return creation
     elif not providers:
-        return
+        return creation
     if creation.contexts and creation.config.get("ep.context_enable") == "1":
         _complete_saved_model(session, creation)
     setattr(session, CREATION, creation)
     account.record(session._model_path, report)
+    return creation
+
+
+def must_build_shim(options: Options) -> bool:
+    return not (plugin.registered() or unsupported_platform() or is_shim_built(options.cache_dir))
 
 
 def tidy_up(owner: object, loaded: plugin.Plugin, creation: Creation) -> None:
@@ -91,6 +106,9 @@ def _make_ready(session: Any, providers: ProviderList, creation: Creation) -> Pr
     note = find_note(model) if options.trust_compiled_model else None
     creation.compiled_model = note is not None
     try:
+        if creation.may_defer and must_build_shim(options) and not find_note(model):
+            creation.requests.append(b"")
+            return without_ours(providers)
         plugin.register(options.cache_dir, note.library_for if note else None)
     except Exception as error:
         creation.report.notes.append(do_without(error, model, options))

@@ -45,8 +45,8 @@ def patch_onnxruntime() -> OmepError | None:
     def create(session: Any, providers: Any, provider_options: Any, *args: Any, **kw: Any) -> None:
         vars(session).pop(CREATION, None)
 
-        def stock(*listed: Any) -> None:
-            original(session, *listed, *args, **kw)
+        def stock(made: Any, *listed: Any) -> None:
+            original(made, *listed, *args, **kw)
 
         try:
             _create(session, providers, provider_options, stock)
@@ -76,11 +76,11 @@ def _let_delegates_choose(settings_class: Any) -> None:
 
 
 def _create(
-    session: Any, providers: Any, provider_options: Any, original: Callable[[Any, Any], None]
+    session: Any, providers: Any, provider_options: Any, stock: Callable[[Any, Any, Any], None]
 ) -> None:
     pairs = selection.pair_up(providers, provider_options)
     if pairs is None:
-        original(providers, provider_options)
+        stock(session, providers, provider_options)
         return
     with _model_rewritten(session) as has_host_nodes:
         retrying = providers is getattr(session, "_fallback_providers", ())
@@ -91,10 +91,15 @@ def _create(
         if chosen is None and has_host_nodes:
             chosen = [(PROVIDER_NAME, {}), *pairs]
         if chosen is None:
-            original(providers, provider_options)
+            stock(session, providers, provider_options)
             return
         with HoldForks():
-            open_session(session, chosen, lambda listed: original(listed, None), asked=asked)
+            if not has_host_nodes and selection.wants_background(chosen):
+                from omep.session.background.changeover import open_in_background
+
+                open_in_background(session, chosen, stock)
+            else:
+                open_session(session, chosen, lambda ours: stock(session, ours, None), asked=asked)
 
 
 @contextlib.contextmanager

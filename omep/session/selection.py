@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from omep.options import PROVIDER_NAME
+from omep.options import PROVIDER_NAME, parse_options
 from omep.provider import creation
 from omep.provider.epcontext.shim_note import find_note
-from omep.session.enablement import takes_every_session
+from omep.session.enablement import are_own_sessions_spared, takes_every_session
 
 CPU = "CPUExecutionProvider"
 #: Azure's provider is in every wheel, and runs no standard operator.
 _NO_ACCELERATORS = {CPU, "AzureExecutionProvider", PROVIDER_NAME}
+#: A private session setting, for a caller that takes the native session out of the Python one.
+MUST_WAIT_KEY = "omep.must_wait"
 ProviderList = list[tuple[str, dict[Any, Any]]]
 
 
@@ -64,6 +66,14 @@ def options_ask_for_ours(session: Any) -> bool:
         or getattr(session, "_omep_by_default", False)
         or (takes_every_session() and _is_plain_cpu_session(session, []))
     )
+
+
+def wants_background(providers: ProviderList) -> bool:
+    """omep's own commands time and check what is compiled, so they always wait for it."""
+    given = dict(providers).get(PROVIDER_NAME)
+    if given is None or are_own_sessions_spared():
+        return False
+    return parse_options(given).startup == "background"
 
 
 def is_set(settings: Any, key: str) -> bool:

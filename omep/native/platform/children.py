@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 #: Reads a process's id, and kills it when the pipe closes, as it does however this process ends.
@@ -15,7 +15,11 @@ _WATCHDOG = ("/bin/sh", "-c", 'read -r target && { read -r _; kill -s KILL -- "$
 
 @contextlib.contextmanager
 def child(
-    argv: Sequence[str | Path], cwd: Path | None = None, *, has_children: bool
+    argv: Sequence[str | Path],
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    *,
+    has_children: bool,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A process whose output and errors come through one pipe."""
     with (
@@ -23,23 +27,30 @@ def child(
         subprocess.Popen(
             argv,
             cwd=cwd,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0 if has_children else None,
         ) as process,
     ):
+        owner = os.getpid()
         target = -process.pid if has_children else process.pid
         try:
             if watchdog and watchdog.stdin:
                 watchdog.stdin.write(b"%d\n" % target)
             yield process
         finally:
-            if has_children:
+            if has_children and os.getpid() == owner:  # A fork may inherit this block.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(target, signal.SIGKILL)
             process.kill()
             process.wait()  # After Ctrl-C, leaving Popen's block would not.
+
+
+def lower_priority() -> None:
+    """Of this process and those that it starts. They still progress on a busy machine."""
+    os.nice(10)
 
 
 @contextlib.contextmanager

@@ -31,14 +31,18 @@ def activate() -> None:
 
     with HoldForks():
         from omep.errors import CompilerNotFoundError
+        from omep.options import Options
         from omep.provider import plugin
-        from omep.session.opening import warn_unavailable
+        from omep.session.opening import must_build_shim, warn_unavailable
         from omep.session.patch import patch_onnxruntime
 
         try:
             if error := patch_onnxruntime():
                 raise error
-            plugin.register()
+            # Its first session will have the shim built in the background.
+            in_background = os.environ.get("OMEP_STARTUP", "").strip().lower() == "background"
+            if not (in_background and must_build_shim(Options())):
+                plugin.register()
         except CompilerNotFoundError:
             return  # A compiled model needs none. Any other session will say that it is missing.
         except Exception as error:
