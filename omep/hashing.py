@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import io
 import os
 from pathlib import Path
 
@@ -38,12 +39,17 @@ def file_digest(path: Path) -> str:
 @functools.cache
 def source_digest(*packages: str) -> str:
     """A key for every file in these folders of omep, at any depth; by default, in all of omep."""
+    if len(packages) != 1:
+        return digest(*map(source_digest, packages or ("",)))
+    # A warm start asks for overlapping folders, and reads each file once.
     hasher = xxhash.xxh3_128()
-    for package in packages or ("",):
-        for folder, children, names in os.walk(_ROOT / package):
-            children[:] = sorted(set(children) - {"__pycache__"})
-            for name in sorted(names):
-                path = Path(folder, name)
-                data = path.read_bytes()
-                hasher.update(b"%b:%d:%b" % (bytes(path.relative_to(_ROOT)), len(data), data))
+    for entry in sorted(os.scandir(_ROOT / packages[0]), key=lambda entry: entry.name):
+        if entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            data = source_digest(f"{packages[0]}/{entry.name}".lstrip("/")).encode()
+        else:
+            with io.FileIO(entry) as file:
+                data = file.readall()
+        hasher.update(b"%b:%d:%b" % (os.fsencode(entry.name), len(data), data))
     return hasher.hexdigest()

@@ -18,6 +18,7 @@ OPTIONS = {
     "placement": ("auto", "auto all"),
     "exclude_ops": (frozenset(), ""),
     "on_error": ("fallback", "fallback raise"),
+    "startup": ("wait", "wait background"),
     "precision": ("fp32", "fp32 bf16"),
     "winograd": ("auto", "auto off"),
     "runtime": ("native", "native om_pyrt"),
@@ -86,7 +87,8 @@ def test_names_and_arguments():
 
 def test_the_report():
     public = {
-        report.Report: "regions left_on_ort notes compiled_nodes compile_seconds summary to_json",
+        report.Report: "regions left_on_ort notes state compiled_nodes compile_seconds summary "
+        "to_json",
         report.RegionReport: "compiler nodes compile_seconds cache_hit miss_reason name details",
         report.NodeReport: "name op_type reason",
     }

@@ -16,6 +16,7 @@ from torch import Tensor
 import omep
 from omep.options import PROVIDER_NAME
 from omep.report import Report
+from omep.session.selection import MUST_WAIT_KEY
 from omep.torch._aten.executor import init_aten_op_executor
 from omep.torch._aten.names import ATEN_DOMAIN
 from omep.torch._runtime.threads import clear_of_torchs_threads
@@ -102,6 +103,7 @@ def _session_options(
     if on_torchs_threads:
         options.add_session_config_entry("omep.thread_pool", "openmp")
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry(MUST_WAIT_KEY, "1")
     # A pattern is kept for each shape ever seen, and the arena already reuses memory.
     options.enable_mem_pattern = False
     options.log_severity_level = _FATAL_ONLY
