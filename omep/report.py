@@ -69,7 +69,7 @@ class Report:
 
     def _region_table(self) -> str:
         rows = []
-        for numbers in _identical_regions(self.regions):
+        for numbers in identical_regions(self.regions):
             alike = [self.regions[number] for number in numbers]
             listed = ", ".join(map(str, numbers[:3])) + ", ..." * (len(numbers) > 3)
             times = f"{len(alike)} × " * (len(alike) > 1)
@@ -91,7 +91,7 @@ class Report:
         return format_table(("left on ONNX Runtime", "reason"), rows)
 
 
-def _identical_regions(regions: Sequence[RegionReport]) -> list[list[int]]:
+def identical_regions(regions: Sequence[RegionReport]) -> list[list[int]]:
     """The regions' numbers, in groups that have one compiler and the same operators."""
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for number, region in enumerate(regions):

@@ -14,7 +14,7 @@ from omep.graph.links import Links
 from omep.graph.model import Array
 from omep.options import PROVIDER_NAME
 from omep.planning.planner import Plan, watching_plans
-from omep.report import NodeReport, Report
+from omep.report import NodeReport, RegionReport, Report
 
 _MADE_BY_ORT = "ORT made it by fusing or re-laying-out nodes that were left to it"
 
@@ -85,6 +85,10 @@ def outline(plan: Plan) -> Outline:
     return Outline(plan.graph.outputs, blocks, dict(edges))
 
 
+def region_label(number: int, region: RegionReport) -> str:
+    return f"region {number} ({region.compiler})"
+
+
 def explain(model: Model, options: Mapping[str, Any], feeds: Mapping[str, Array]) -> Explanation:
     outlines: dict[object, Outline] = {}
 
@@ -99,7 +103,7 @@ def explain(model: Model, options: Mapping[str, Any], feeds: Mapping[str, Array]
     with watching_plans(watch):
         session, kernels = profile(lambda settings: model.on_omep(options, settings), feeds)
     report = session.report()
-    labels = {r.name: f"region {number} ({r.compiler})" for number, r in enumerate(report.regions)}
+    labels = {r.name: region_label(number, r) for number, r in enumerate(report.regions)}
     on_ort = [kernel for kernel in kernels if kernel.provider != PROVIDER_NAME]
     return Explanation(
         report,

@@ -10,10 +10,10 @@ from importlib import resources
 import jinja2
 
 from omep._version import __version__
-from omep.analysis.explanation import Block, Explanation, Outline
+from omep.analysis.explanation import Block, Explanation, Outline, region_label
 from omep.analysis.timing import format_time
 from omep.native.cpu import describe_host
-from omep.report import counted, op_counts
+from omep.report import counted, identical_regions, op_counts
 
 _MOST_BARS, _MOST_ROWS, _MOST_CELLS = 9, 200, 640
 _BOX_WIDTH, _LANE_GAP, _ROW_GAP, _HEADING, _CELL, _CELLS_A_ROW = 464, 120, 10, 46, 11, 40
@@ -56,13 +56,24 @@ def _bars(times: Mapping[str, float]) -> list[tuple[str, float]]:
     return [*bars[: _MOST_BARS - 1], (f"{len(rest)} others", sum(seconds for _, seconds in rest))]
 
 
+def _folded_times(explanation: Explanation) -> dict[str, float]:
+    """omep's times, with identical regions as one entry under the first one's number."""
+    times, regions = dict(explanation.omep_times), explanation.report.regions
+    for first, *others in identical_regions(regions):
+        if others:
+            labels = (region_label(number, regions[number]) for number in (first, *others))
+            seconds = sum(times.pop(label, 0) for label in labels)
+            times[f"region {first} and {len(others)} alike"] = seconds
+    return dict(sorted(times.items(), key=lambda item: -item[1]))
+
+
 def render_page(title: str, inputs: str, explanation: Explanation) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(time=format_time, counted=counted, op_counts=op_counts)
     source = resources.files("omep.analysis").joinpath("page.html").read_text(encoding="utf-8")
-    bars = _bars(explanation.ort_times), _bars(explanation.omep_times)
+    bars = _bars(explanation.ort_times), _bars(_folded_times(explanation))
     drawings = []
     for outline in explanation.outlines:
         boxes = _boxes(outline)

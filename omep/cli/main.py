@@ -84,12 +84,22 @@ def _show_warnings_plainly() -> None:
     warnings.formatwarning = format_warning
 
 
+def _with_compile_options_joined(words: Sequence[str]) -> list[str]:
+    """Their value starts with a dash, so argparse would take it for another flag."""
+    joined = list(words)
+    # What follows `run` may be the program's own.
+    while joined[:1] != ["run"] and "--compile-options" in joined[:-1]:
+        at = joined.index("--compile-options")
+        joined[at : at + 2] = ["=".join(joined[at : at + 2])]
+    return joined
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
     _show_warnings_plainly()
-    words = sys.argv[1:] if argv is None else argv
+    words = _with_compile_options_joined(sys.argv[1:] if argv is None else argv)
     args = build_parser().parse_args(words or ["--help"])
     if getattr(args.command, "RUNS_A_PROGRAM", False):
         return int(args.command.run(args))

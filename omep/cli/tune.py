@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_tolerance(parser)
     arguments.add_json(parser)
     arguments.add_inputs(parser)
-    arguments.add_provider_options(parser, *_OPTIONS, "precision", "cache_dir")
+    arguments.add_provider_options(parser, *_OPTIONS, "precision", "winograd", "cache_dir")
 
 
 def run(args: argparse.Namespace) -> int:

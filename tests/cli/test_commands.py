@@ -207,3 +207,19 @@ def test_no_flag_is_silently_ignored(omep, model, monkeypatch):
     assert [node["op_type"] for node in report["left_on_ort"]] == ["MatMul"]
     with pytest.warns(OmepWarning, match="Did you mean 'MatMul'"):
         omep("explain", model, "--exclude-ops", "Matmull")
+
+
+def test_compile_options_without_onnx_mlir_warn(omep, model, warm_cache):
+    with pytest.warns(OmepWarning, match="Set compiler=onnx-mlir too"):
+        outcome = omep("explain", model, "--compile-options", "-O2", "--compiler", "embedded")
+    assert outcome.status == 0
+
+
+def test_explain_folds_identical_regions(omep, tmp_path, monkeypatch):
+    use_double(monkeypatch, refuses=("Sin",))
+    op_types = ["Abs", "Neg", "Sin"] * 5
+    nodes = [support.node(op_type, f"x{i}", f"x{i + 1}") for i, op_type in enumerate(op_types)]
+    onnx.save(support.model(nodes, {"x0": [8]}, {"x15": [8]}), "layers.onnx")
+    printed = omep("explain", "layers.onnx", "--html").out
+    assert (printed.count("1 Abs, 1 Neg"), "5 × 2" in printed) == (1, True)
+    assert "region 0 and 4 alike" in (tmp_path / "layers.html").read_text(encoding="utf-8")
