@@ -51,7 +51,7 @@ def _settings(threads, optimize):
     return options
 
 
-def _attempt(session, feed):
+def attempt(session, feed):
     try:
         return session.run(None, feed)
     except Exception as error:
@@ -62,7 +62,7 @@ def expectations(case, optimize):
     """ORT's outputs or its error, for each feed."""
     model = model_of(case).SerializeToString()
     session = onnxruntime.InferenceSession(model, _settings(1, optimize))
-    return {feed: _attempt(session, case.feed(feed)) for feed in case.feeds}
+    return {feed: attempt(session, case.feed(feed)) for feed in case.feeds}
 
 
 def _error(got, wanted):
@@ -159,7 +159,7 @@ def _run_together(session, cases, feeds):
     arrays = {
         k: v for case, feed in zip(cases, feeds, strict=True) for k, v in case.feed(feed).items()
     }
-    got = _attempt(session, arrays)
+    got = attempt(session, arrays)
     if isinstance(got, Exception):
         return [got] * len(cases)
     outputs = iter(got)

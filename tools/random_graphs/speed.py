@@ -12,7 +12,7 @@ from tools.random_graphs.campaign import isolated
 from tools.random_graphs.case import model_of
 from tools.random_graphs.draft import USUAL
 from tools.random_graphs.generate import generate, shrink
-from tools.random_graphs.judge import Setup, WrongError, verdict
+from tools.random_graphs.judge import Setup, WrongError, attempt, expectations, verdict
 from tools.random_graphs.large import LargeDraft
 from tools.sessions import settings
 
@@ -62,7 +62,7 @@ def measure(case, threads):
         if not sessions[1].report().regions:
             return None
         if not trials:
-            wanted, got = (session.run(None, feed) for session in sessions)
+            wanted, got = (attempt(session, feed) for session in sessions)
             verdict(case, USUAL, got, wanted, Setup(case.opset, True, "", None))
         trials.append(_trial(sessions, feed, seconds))
         if not trials[-1].is_loss:
@@ -79,11 +79,12 @@ def _check(seed, threads, shrinks):
     """The trial, and for a loss the words that describe it."""
     case = generate(seed, Setup.of(seed).opset, LargeDraft)
     try:
-        trial = measure(case, threads)
-    except WrongError:
-        raise
-    except Exception:
-        return None, "ORT cannot run it"
+        (wanted,) = expectations(case, optimize=True).values()
+    except Exception as error:
+        wanted = error
+    if isinstance(wanted, Exception):
+        return None, f"ORT cannot run it: {wanted}"
+    trial = measure(case, threads)
     if trial is None or not trial.is_loss:
         return trial, ""
     if not shrinks:

@@ -64,6 +64,7 @@ def test_moves(half):
         op("Concat", x, op("Slice", x, int64(1), int64(3), int64(1)), axis=1),
         op("Gather", x, fed(int64(2, -1, 0)), axis=1),
         op("Gather", table, fed(int64(6, 0))),
+        op("ScatterND", x, fed(int64(2).reshape(1, 1)), op("Slice", x, int64(0), int64(1))),
         op("Reshape", x, int64(-1)),
         op("ConstantOfShape", op("Shape", x), value=np.array([0.3], HALVES[half])),
     ]

@@ -56,17 +56,24 @@ typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
 #if defined(__AVX512F__) || LANES != 8 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #define LOAD_FIRST_LANES(T, from, n) __builtin_masked_load(first_lanes(n), from, (v##T)0)
 #else
-/* AVX2 has no masked load of bytes, and the compiler would fetch them one by one. */
+/* AVX2 has no masked load of bytes or of 16-bit elements, and each would be fetched alone. */
 INLINE uint64_t first_bytes(const uint8_t *from, int n) {
   uint32_t low, high;
   if (n < 4) return n ? from[0] | from[n / 2] << n / 2 * 8 | from[n - 1] << (n - 1) * 8 : 0;
   __builtin_memcpy(&low, from, 4), __builtin_memcpy(&high, from + n - 4, 4);
   return low | (uint64_t)high << (n - 4) * 8;
 }
+typedef uint64_t two_words __attribute__((ext_vector_type(2)));
+INLINE two_words first_of_16_bytes(const uint8_t *from, int n) {
+  if (n < 8) return (two_words){first_bytes(from, n), 0};
+  uint64_t low;
+  __builtin_memcpy(&low, from, 8);
+  return (two_words){low, first_bytes(from + 8, n - 8)};
+}
 #define LOAD_FIRST_LANES(T, from, n)                                                              \
-  (sizeof(T) > 1 ? __builtin_masked_load(first_lanes(n), from, (v##T)0)                           \
-                 : ((union { uint64_t bytes; v##T lanes; }){                                    \
-                       first_bytes((const uint8_t *)from, n)}).lanes)
+  (sizeof(T) > 2 ? __builtin_masked_load(first_lanes(n), from, (v##T)0)                           \
+                 : ((union { two_words bytes; v##T lanes; }){                                    \
+                       first_of_16_bytes((const uint8_t *)from, sizeof(T) * (n & 7))}).lanes)
 #endif
 
 #define DEFINE_VECTOR(T, element)                                                                 \
