@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder
@@ -9,7 +10,7 @@ from omep.compilers.embedded.ir.arithmetic import bitcast, cast
 from omep.compilers.embedded.ir.calls import Macros
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.kernels.gemm.calls import Gemm
+from omep.compilers.embedded.kernels.gemm.calls import NARROW_VECTORS, Gemm
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.packing import (
     C_FLOATS,
@@ -28,16 +29,27 @@ from omep.graph.model import HALVES, DType
 _GAIN, _ROW_GAIN = 1e-6, 2e-3
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
-_NARROW_VECTORS, _MANY_ROWS = 3, 64
+_MANY_ROWS = _SHORT_SIDE = 64
+#: Microseconds lost on each result of a short K: in a tile, and as a dot product.
+_STORE_LOSS, _SHORT_DOT_LOSS = 5e-5, 2e-3
 _FLOAT32 = [DType.FLOAT32]
 
 
 def _gain(b: Builder, step: MatMul) -> float:
-    """A loss if the tiles stay half empty, or if one row only waits for a matrix of the run."""
-    *rows, columns = step.target.shape
-    is_narrow = _FEW_COLUMNS < sym.highest(columns) < 2 * b.target.panel
-    wins = not is_narrow and (sym.product(rows) != 1 or b.is_constant(step.b.values))
-    return sym.hint(step.multiplications) * (_GAIN if wins else -_GAIN)
+    """A loss if the tiles stay half empty."""
+    is_narrow = sym.highest(step.target.shape[-1]) * step.a.dtype.bits // 32 < b.target.panel
+    return sym.hint(step.multiplications) * (-_GAIN if is_narrow else _GAIN)
+
+
+def _unpacked_gain(b: Builder, step: MatMul) -> float:
+    """With small sides the packing is not repaid, and one row only waits for memory."""
+    *rows, k, n = map(sym.hint, (*step.target.shape[:-1], *step.b.values.shape[-2:]))
+    if k < _SHORT_SIDE // 2 and not b.is_constant(step.b.values):
+        return -sym.hint(step.target.count) * (
+            _SHORT_DOT_LOSS if n <= _FEW_COLUMNS else _STORE_LOSS
+        )
+    is_small = n > _FEW_COLUMNS and (n < _SHORT_SIDE or math.prod(rows) == 1)
+    return sym.hint(step.multiplications) * (-2 * _GAIN if is_small else _GAIN)
 
 
 def _narrow_gain(b: Builder, step: MatMul) -> float:
@@ -75,16 +87,15 @@ def _is_narrow(b: Builder, step: MatMul) -> bool:
         and isinstance(n, int)
         # A matrix that arrives at run time is packed in each run.
         and (has_constant_matrix(b, step) or sym.hint(step.target.shape[-2]) >= _MANY_ROWS)
-        and 0 < n <= _NARROW_VECTORS * b.target.lanes
+        and 0 < n <= NARROW_VECTORS * b.target.lanes
         and (n > _FEW_COLUMNS or sym.hint(k) <= 8 * n)
         and sym.highest(step.target.shape[-2]) >= b.target.tile_rows
     )
 
 
 def _narrow(b: Builder, step: MatMul) -> None:
-    vectors = -(-sym.hint(step.target.shape[-1]) // b.target.lanes)
-    macros = (("VECTORS", vectors),)
-    _emit(b, _packed_gemm(b, step, "gemm/narrow_gemm.c", macros, vectors * b.target.lanes))
+    width = sym.hint(sym.ceildiv(step.target.shape[-1], b.target.lanes)) * b.target.lanes
+    _emit(b, _packed_gemm(b, step, "gemm/narrow_gemm.c", panel=width))
 
 
 def _in_float64(b: Builder, step: MatMul) -> None:
@@ -151,7 +162,7 @@ ROWS = (
         emit=lambda b, step: _emit(b, _packed_gemm(b, step, "gemm/half_gemm.c", _b_type(step))),
         gain=_gain,
     ),
-    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=C_FLOATS, emit=_unpacked, gain=_gain),
+    Kernel("unpacked_gemm", MatMul, a=_FLOAT32, b=C_FLOATS, emit=_unpacked, gain=_unpacked_gain),
     Kernel(
         "f64_gemm",
         MatMul,

@@ -15,8 +15,11 @@ from omep.compilers.embedded.ir.calls import (
     Out,
 )
 from omep.compilers.embedded.ir.tensor import Tensor, view
+from omep.compilers.embedded.kernels.headers import constants_of
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
+
+NARROW_VECTORS = constants_of("gemm/narrow_gemm.h")["NARROW_VECTORS"]
 
 
 def _unit_strides(matrices: Tensor) -> tuple[Size, Size]:

@@ -1,62 +1,72 @@
-/* A GEMM of float32 whose B is only a few vectors wide. A tile then has so little work that the
- * usual driver's calls and prefetches would cost more, so one loop runs down all the rows.
- *
- * It is a template, built with VECTORS defined. B is packed as one panel of that width. */
-#include "gemm/gemm.h"
+#include "gemm/narrow_gemm.h"
 
-/* As many as the registers for sums and for pointers allow. */
-#define ROWS (TILE_ROWS * TILE_VECTORS / VECTORS < 8 ? TILE_ROWS * TILE_VECTORS / VECTORS : 8)
-/* The rows that share one call of the epilogue. */
-#define CHUNK_ROWS (96 / VECTORS)
-#define BLOCK_ROWS (8 * CHUNK_ROWS)
+#define MOST_ROWS 8
+#define BLOCK_ROWS (16 * NARROW_ROWS)
 
-/* Past the last of `rows`, a tile computes that row again. */
-INLINE void multiply_tile(const omep_gemm_args *g, const void *first_a, void *c, int64_t rows) {
-  const float *a[ROWS], *b = g->b;
-  UNROLL for (int row = 0; row < ROWS; row++) {
-    a[row] = first_a + min_size(row, rows - 1) * g->lda;
+/* `height` and `vectors` are constants in each copy. Past the last of `rows`, a tile computes that
+ * row again. */
+INLINE void multiply_tile(const omep_operands *in, int64_t rows, int64_t columns, int height,
+                          int vectors) {
+  const float *a[MOST_ROWS];
+  UNROLL for (int row = 0; row < height; row++) {
+    a[row] = in->a + min_size(row, rows - 1) * in->lda;
     KEEP_IN_REGISTER(a[row]);
   }
-  vf32 sums[ROWS][VECTORS] = {0};
-  _Pragma("clang loop unroll_count(2)") for (int64_t k = 0, end = g->k; k < end; k++) {
-    UNROLL for (int row = 0; row < ROWS; row++) {
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        sums[row][v] += a[row][k] * load_f32(b + (k * VECTORS + v) * LANES, LANES);
+  vf32 sums[MOST_ROWS][NARROW_VECTORS] = {0};
+  const void *b = in->b;
+#pragma clang loop unroll_count(2)
+  for (int64_t k = 0; k < in->k; k++, b += in->b_panel) {
+    UNROLL for (int row = 0; row < height; row++) {
+      UNROLL for (int v = 0; v < vectors; v++) {
+        sums[row][v] += a[row][k] * load_f32(b + v * LANES * WORD, LANES);
       }
     }
   }
-  const int last = g->n - (VECTORS - 1) * LANES;
-  const int64_t ldc = g->ldc;
+  const int last = columns - (vectors - 1) * LANES;
   /* Where C has no gaps, the next row overwrites what a whole vector leaves past this one's end. */
-  const bool may_overrun = last == LANES || (ldc == g->n * WORD && (rows - ROWS) * g->n >= LANES);
-  UNROLL for (int row = 0; row < ROWS; row++, c += ldc) {
-    if (row >= rows) break;
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v < VECTORS - 1 || may_overrun) store_f32(c + v * LANES * WORD, LANES, sums[row][v]);
-      else store_f32(c + v * LANES * WORD, last, sums[row][v]);
+  const bool may_overrun =
+      last == LANES || (in->ldc == columns * WORD && (rows - height) * columns >= LANES);
+  UNROLL for (int row = 0; row < height; row++) {
+    float *c = in->c + row * in->ldc;
+    if (row >= rows) continue;
+    UNROLL for (int v = 0; v < vectors; v++) {
+      if (v < vectors - 1 || may_overrun) store_f32(c + v * LANES, LANES, sums[row][v]);
+      else store_f32(c + v * LANES, last, sums[row][v]);
     }
   }
+}
+
+INLINE void multiply_tiles(omep_operands in, int64_t rows, int64_t columns, int vectors) {
+  /* As many as the registers for sums and for pointers allow. */
+  const int height = min_size(TILE_ROWS * TILE_VECTORS / vectors, MOST_ROWS);
+  ROLLED for (; rows >= height; rows -= height, in.a += height * in.lda, in.c += height * in.ldc) {
+    multiply_tile(&in, rows, columns, height, vectors);
+  }
+  if (rows > 0) multiply_tile(&in, rows, columns, height, vectors);
+}
+
+void omep_narrow_microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
+  ASSERT(0 < columns && columns <= NARROW_VECTORS * LANES && !in->accumulate);
+  if (columns <= LANES) multiply_tiles(*in, rows, columns, 1);
+  else if (columns <= 2 * LANES) multiply_tiles(*in, rows, columns, 2);
+  else multiply_tiles(*in, rows, columns, 3);
 }
 
 static void multiply_block(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
-  const omep_gemm_args g = *plan->gemm;
+  const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  for (int64_t first = 0; first < block.rows; first += CHUNK_ROWS) {
-    const int64_t end = min_size(first + CHUNK_ROWS, block.rows);
-    int64_t row = first;
-    ROLLED for (; row + ROWS <= end; row += ROWS) {
-      __builtin_assume(end - row >= ROWS);
-      multiply_tile(&g, block.a + row * g.lda, block.c + row * g.ldc, end - row);
-    }
-    if (row < end) multiply_tile(&g, block.a + row * g.lda, block.c + row * g.ldc, end - row);
-    omep_finish(&g.epilogue, block.c + first * g.ldc, g.ldc / WORD, block.row + first, end - first, 0, g.n);
+  omep_operands in = {.lda = g->lda, .b = g->b, round_up(g->n, LANES) * WORD, .ldc = g->ldc, g->k};
+  for (int64_t row = 0; row < block.rows; row += 2 * NARROW_ROWS) {
+    const int64_t rows = min_size(2 * NARROW_ROWS, block.rows - row);
+    in.a = block.a + row * g->lda, in.c = block.c + row * g->ldc;
+    omep_narrow_microkernel(&in, rows, g->n);
+    omep_finish(&g->epilogue, in.c, g->ldc / WORD, block.row + row, rows, 0, g->n);
   }
 }
 
-int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
-  ASSERT(g->c && (VECTORS - 1) * LANES < g->n && g->n <= VECTORS * LANES);
+int omep_narrow_gemm(omep_runtime *rt, const omep_gemm_args *g) {
   const omep_gemm_plan plan = {g, .block_rows = BLOCK_ROWS, g->n};
-  omep_gemm_in_blocks(rt, plan, VECTORS * LANES, multiply_block);
+  omep_gemm_in_blocks(rt, plan, NARROW_VECTORS * LANES, multiply_block);
   return OMEP_OK;
 }

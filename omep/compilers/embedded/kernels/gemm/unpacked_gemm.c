@@ -1,6 +1,7 @@
 /* GEMMs whose B arrives at run time, so that packing it has to pay for itself. It is a template,
  * built with B_TYPE defined as f32, f16 or bf16. */
 #include "gemm/f32_gemm.h"
+#include "gemm/narrow_gemm.h"
 #include "gemm/pack.h"
 #include "misc/transpose.h"
 
@@ -14,6 +15,8 @@
 #define MOST_ROWS_TO_SWAP 256
 #define SWAPPED_COLUMNS (TILE_ROWS * LANES >= 96 ? 64 : 48)
 #define FEW_ROWS 4
+/* Up to this K, a tile is over before the usual microkernel has got going. */
+#define SHORT_K 32
 #define DOTS_AT_ONCE 4
 #define DOTS_PREFETCH 512
 #define STREAMED_ROWS 8
@@ -82,6 +85,27 @@ static void multiply_packing(const void *context, int64_t unit) {
       operands.c += rows * g->ldc;
     }
   } while (k < g->k);
+}
+
+/* The same for tiles with little work, where a block has the whole of K. */
+static void multiply_narrow(const void *context, int64_t unit) {
+  const omep_gemm_plan *plan = context;
+  const omep_gemm_args *g = plan->gemm;
+  const omep_gemm_block block = omep_gemm_block_at(plan, unit);
+  float packed[STACK_DEPTH * PANEL] ALIGNED;
+  ASSERT(ceil_div(block.columns, PANEL) * g->k <= STACK_DEPTH);
+  pack_block(packed, g, block.b, g->k, block.columns);
+  omep_operands operands = {.lda = g->lda, .b_panel = PANEL * WORD, .ldc = g->ldc, .k = g->k};
+  for (int64_t row = 0; row < block.rows; row += NARROW_ROWS) {
+    const int64_t rows = min_size(NARROW_ROWS, block.rows - row);
+    void *c = block.c + row * g->ldc;
+    operands.a = block.a + row * g->lda;
+    for (int64_t left = 0; left < block.columns; left += PANEL) {
+      operands.b = packed + left * g->k, operands.c = c + left * WORD;
+      omep_narrow_microkernel(&operands, rows, min_size(PANEL, block.columns - left));
+    }
+    omep_finish(&g->epilogue, c, g->ldc / WORD, block.row + row, rows, block.column, block.columns);
+  }
 }
 
 INLINE void finish_block(const omep_gemm_args *g, const omep_gemm_block *block) {
@@ -220,16 +244,19 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
 int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
   if (g->batches == 0 || g->m == 0 || g->n == 0) return OMEP_OK;
   ASSERT(g->c && (g->b_stride_k == B_SIZE || g->b_stride_n == B_SIZE));
-  const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 0;
-  if (is_transposed && min_size(g->m, g->n) <= FEW_ROWS) {
+  const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 1;
+  const bool has_long_dots = is_transposed && g->k >= 2 * LANES;
+  if (has_long_dots && min_size(g->m, g->n) <= FEW_ROWS) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 256, 256}, LANES, multiply_by_dots);
-  } else if (is_transposed && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP && g->m < g->n) {
+  } else if (is_transposed && g->k > SHORT_K && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP && g->m < g->n) {
     return run_swapped(rt, g);
   } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS) {
     /* Short pieces of rows come slowly from memory, so a thread gets one piece. */
     const int64_t piece = min_size(round_up(ceil_div(g->n, rt->threads), 2 * PANEL), 4096);
     const omep_gemm_plan plan = {g, .block_rows = FEW_ROWS, 4096};
     omep_gemm_in_blocks(rt, plan, max_size(piece, 8 * PANEL) / 2, multiply_in_place);
+  } else if (g->k <= STACK_DEPTH && (g->n <= PANEL || (g->k <= SHORT_K && g->n <= 4 * PANEL))) {
+    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 1024, g->n}, 2 * PANEL, multiply_narrow);
   } else {
     const int64_t steps = even_part(g->k, STACK_DEPTH, 16);
     const omep_gemm_plan plan = {g, .block_rows = 1024, STACK_FLOATS / steps, steps};

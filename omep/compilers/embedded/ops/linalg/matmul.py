@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty
@@ -43,6 +43,9 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     right = with_unit_stride(b, before_widening(right))
     if not is_weights:
         # Attention is recognised by its views. With weights, the kernel picks the form of A.
+        if left.is_view and not left.has_unit_stride(-1):
+            # ORT reads a transposed A where it lies.
+            b.gain -= storing_cost(left)
         left = b.contiguous_along(left, -1)
     if right.rank == 2:
         result = matmul_with_matrix(b, left, Weights.plain(right), right.shape[1])

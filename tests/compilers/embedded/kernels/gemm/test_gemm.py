@@ -73,7 +73,7 @@ def test_narrow_layers_on_many_rows(machine):
             op("MatMul", a, random(k, n)),
             with_epilogue(op("MatMul", a, random(k, n)), random(n)),
         ]
-    assert calls(results, "narrow_gemm_1") == 6
+    assert calls(results, "narrow_gemm") == len(results)
     check([*results[::2], op("Concat", *results[1::2], axis=1)], machine=machine)
 
 
