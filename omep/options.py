@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -129,6 +128,8 @@ OPTION_TABLE = (
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, after a space; or nothing."""
+    import difflib  # Only a mistake should wait for the import.
+
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -19,9 +19,7 @@ from omep.native.toolchain import ToolchainMissingError
 from omep.options import Options
 from omep.partition.limits import graph_over_limit
 from omep.partition.lost_ranks import with_names
-from omep.partition.placement import partition
 from omep.planning import account, tuning
-from omep.planning.bisection import recover
 from omep.planning.exclusions import spell_op_types
 from omep.planning.jobs import Builder, Failure, Job, PlannedRegion, compiler_faults
 from omep.planning.plan_cache import ENTRY_LOST, PlanStore, StoredPlan
@@ -188,6 +186,10 @@ class _Planner:
         return Plan(self._graph, regions, dict(stored.refusals), (), ENTRY_LOST, stored.failure)
 
     def compile(self) -> Plan:
+        # A warm start need not wait for these imports.
+        from omep.partition.placement import partition
+        from omep.planning.bisection import recover
+
         graph, builder = self._graph, self._builder
         with (
             progress(f"reading {counted(len(graph.nodes), 'node')}"),

@@ -33,6 +33,7 @@ class FileMapping:
     """It lasts as long as an array over it does."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         with path.open("rb") as file:
             self.size = os.fstat(file.fileno()).st_size
             self.address: int = _libc().mmap(
