@@ -17,10 +17,6 @@ import numpy as np
 import torch
 import transformers
 
-#: Token ids and masks vary in both axes, and key-value caches in batch and length. torch would
-#: otherwise compile for the first sizes that it sees, and again when they change.
-DYNAMIC_SOURCES = r".*_(ids|mask)'\]$, .*\.(keys|values)$:0, .*\.(keys|values)$:2"
-
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -30,14 +26,16 @@ SAMPLE_RATE = 16_000
 
 def compile_forward(module, backend):
     """``generate`` and its like never call the wrapper that ``torch.compile(module)`` returns."""
-    torch.compiler.config.dynamic_sources = DYNAMIC_SOURCES
-    module.forward = torch.compile(module.forward, backend=backend)
+    # Floats, such as a norm's epsilon, would turn dynamic too, at the cost of a second trace.
+    torch._dynamo.config.specialize_float = True
+    module.forward = torch.compile(module.forward, backend=backend, dynamic=True)
 
 
 def compile_generator(model, backend="omep"):
     """For one prompt at a time. To serve batches too, warm up with a padded batch as well."""
     compile_forward(model, backend)
-    prompt = torch.ones(1, 8, dtype=torch.long)
+    # torch would tie the length to any other size that happens to equal it, such as 8 heads.
+    prompt = torch.ones(1, 37, dtype=torch.long)
     model.generate(prompt, attention_mask=prompt, min_new_tokens=3, max_new_tokens=3)
 
 
@@ -60,7 +58,7 @@ def compile_whisper(model, backend="omep", **how):
     compile_forward(model.get_encoder(), backend)
     compile_forward(model, backend)
     silence = torch.zeros(1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
-    model.generate(silence.to(model.dtype), min_new_tokens=3, max_new_tokens=3, **how)
+    model.generate(silence.to(model.dtype), min_new_tokens=5, max_new_tokens=5, **how)
 
 
 def chat(questions):

@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 def recipes(monkeypatch):
     monkeypatch.setenv("OMEP_PLACEMENT", "all")
     monkeypatch.setenv("OMEP_ON_ERROR", "raise")
-    with torch.compiler.config.patch(dynamic_sources=""):
+    with torch._dynamo.config.patch(specialize_float=False):
         yield pytest.importorskip("examples.hugging_face")
 
 

@@ -14,7 +14,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 
 from omep.torch._aten.names import ATTENTION
 from omep.torch._export.arithmetic import AFTER_PROMOTION, BEFORE_PROMOTION
-from omep.torch._export.attention import expand_attention
+from omep.torch._export.attention import drop_repeated_heads, expand_attention
 from omep.torch._export.corrections import CORRECTIONS
 from omep.torch._export.editing import (
     Rewrite,
@@ -55,6 +55,7 @@ def prepare_segment(segment: Segment) -> fx.Graph:
     remove_unused(graph)
     apply_rewrites(graph, _MATMULS)
     apply_rewrites(graph, _VIEWS)
+    apply_rewrites(graph, {ATTENTION: drop_repeated_heads})
     remove_unused(graph)
     widen_half_floats(graph)
     remove_unused(graph)

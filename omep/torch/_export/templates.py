@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import torch
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, version_converter
 from torch import fx
@@ -22,7 +23,7 @@ from omep.torch._aten.names import ATEN_DOMAIN, FUSED_OPERATORS
 from omep.torch._export.editing import signature
 from omep.torch._export.prepare import prepare_operator
 from omep.torch._settings import CPU_PROVIDER, ExportSettings
-from omep.torch._values import value_of
+from omep.torch._values import expression, value_of
 
 IR_VERSION = 10
 #: What torch's exporter writes. Other opsets are converted from it.
@@ -49,7 +50,7 @@ def template_for(node: fx.Node, settings: ExportSettings) -> onnx.GraphProto:
         settings,
         node.target,
         signature(fx.node.map_arg((node.args, node.kwargs), places.__getitem__)),
-        signature([value_of(each) for each in (*places, node)]),
+        _outline([value_of(each) for each in (*places, node)], {}),
         tuple(item.args[1] for item in results_of(node) if item is not node),
     )
     template = _templates.get(key)
@@ -65,6 +66,22 @@ def element_type(value: Any) -> int:
     described = ir.Value()
     _core._set_shape_type(described, value, complex_to_float=False)
     return int(described.dtype or 0)
+
+
+def _outline(value: Any, symbols: dict[Any, str]) -> Hashable:
+    """All of traced values that shapes a template: of dynamic sizes, only which are equal.
+
+    Each layer's key-value cache may have a symbol of its own.
+    """
+    if isinstance(value, list | tuple):
+        return tuple(_outline(item, symbols) for item in value)
+    if isinstance(value, torch.Tensor):
+        steps = tuple(expression(stride) == 1 for stride in value.stride())
+        return value.dtype, steps, _outline(value.shape, symbols)
+    if isinstance(value, torch.SymInt):
+        size = expression(value)
+        return size if isinstance(size, int) else symbols.setdefault(size, f"s{len(symbols)}")
+    return signature(value)
 
 
 def _alone(node: fx.Node) -> fx.Graph:

@@ -18,6 +18,17 @@ def test_repeated_layers_are_translated_once(tmp_path, monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
+def test_sizes_with_symbols_of_their_own_share_a_template(tmp_path, monkeypatch):
+    monkeypatch.setattr(templates, "_templates", {})
+    options = STOCK_ORT | {"cache_dir": tmp_path}
+    compiled = torch.compile(
+        lambda xs: [x.exp() for x in xs], backend="omep", options=options, dynamic=True
+    )
+    inputs = [torch.randn(size) for size in (3, 4, 5)]
+    close(compiled(inputs), [x.exp() for x in inputs])
+    assert len(templates._templates) == 1
+
+
 def test_nodes_that_differ_only_in_a_constant_or_a_repeated_operand_are_told_apart():
     def function(x, y, n):
         return 1 / (x * 0.0), 1 / (x * -0.0), x * x, x * y, n + 1, n + 1.0, n + True
