@@ -51,6 +51,7 @@ _KEPT_WHOLE = (
     aten._upsample_bicubic2d_aa,
     # These decompositions give other numbers than the operators do.
     aten.bernoulli,
+    aten.grid_sampler_2d,
     aten.linspace,
     aten.logspace,
 )

@@ -118,6 +118,7 @@ _INEXACT = (
     aten.atan2,
     aten.diagonal,
     aten.diagonal_copy,
+    aten.grid_sampler_2d,
     aten.linspace,
     aten.logcumsumexp,
     aten.logspace,

@@ -33,6 +33,11 @@ EDGES = {
         torch.tensor([[[-INF, -INF, 1, NAN], [-INF, -INF, LOWEST, LOWEST], [NAN, 3, -INF, INF]]]),
         (),
     ),
+    "sampling outside an image with NaN": (
+        lambda x: functional.grid_sample(x + 1, x.new_full((1, 1, 1, 2), 3), align_corners=False),
+        ODD.roll(2, 1)[None, None],
+        ["grid_sampler_2d"],
+    ),
     "sign and norm": (lambda x: (x.sign(), x.norm(INF, 1)), ODD, ()),
     "digits near zero": (lambda x: (x.log1p(), x.expm1()), TINY, ()),
     "long division": (lambda x: (x // 3, x % 3, x.div(3, rounding_mode="trunc")), LONG, ()),
