@@ -1,11 +1,11 @@
-/* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. A few rows
+/* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. One or two rows
  * dequantize the weights in registers, and more rows share a dequantized copy of each block of B. */
 #include "gemm/f32_gemm.h"
 #include "nbits/layout.h"
 
 #define ADD(a, b) ((a) + (b))
 /* From this many rows on, the copy pays. */
-#define MANY_ROWS (2 * TILE_ROWS + 1)
+#define MANY_ROWS 3
 #define COPY_DEPTH 256
 #define COPY_FLOATS (32 * 1024)
 
@@ -19,8 +19,9 @@ INLINE vf32 weight_at(const weight_block *b, int word, int place, int v) {
 
 /* `rows` and `vectors` are constants in each copy. */
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
-  /* One row alone has too few sums to hide the latency of their additions. */
-  const int ways = rows == 1 ? 4 : rows == 2 ? 2 : 1;
+  if (rows >= MANY_ROWS) __builtin_unreachable();
+  /* So few rows have too few sums to hide the latency of their additions. */
+  const int ways = 4 / rows;
   ROLLED for (int64_t panel = 0; panel < panels; panel++) {
     const weight_block *b = in->b + panel * in->b_panel;
     const void *a = in->a;
@@ -51,7 +52,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
 
 #include "gemm/tile_cases.h"
 
-static void dequantize_panel(float *to, const weight_block *b, int64_t blocks) {
+static void dequantize_panel(float *restrict to, const weight_block *restrict b, int64_t blocks) {
   ROLLED for (; blocks > 0; blocks--, b++) {
     ROLLED for (int word = 0; word < VALUE_WORDS; word++) {
       UNROLL for (int place = 0; place < VALUES_PER_WORD; place++) {
