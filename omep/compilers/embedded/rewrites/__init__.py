@@ -11,6 +11,7 @@ from collections.abc import Callable
 from omep.compilers.embedded.rewrites.drop_unread_rows import drop_unread_rows
 from omep.compilers.embedded.rewrites.narrow_scales import narrow_scales
 from omep.compilers.embedded.rewrites.tie_embeddings import tie_embeddings
+from omep.compilers.embedded.rewrites.unsign_activations import unsign_activations
 from omep.compilers.embedded.rewrites.widen_halves import widen_halves
 from omep.compilers.embedded.target import Target
 from omep.graph.model import Graph
@@ -20,4 +21,10 @@ Rewrite = Callable[[Graph, Target], Graph]
 #: These decide what can be compiled, so a survey runs them too. Values keep their names and shapes.
 ENABLING: tuple[Rewrite, ...] = (widen_halves,)
 #: All that a region goes through, in order.
-REWRITES: tuple[Rewrite, ...] = (*ENABLING, tie_embeddings, narrow_scales, drop_unread_rows)
+REWRITES: tuple[Rewrite, ...] = (
+    *ENABLING,
+    tie_embeddings,
+    narrow_scales,
+    unsign_activations,
+    drop_unread_rows,
+)
