@@ -40,8 +40,8 @@ class Trial:
 
 def _sessions(model, threads):
     providers = [("OnnxMlirProvider", {"compiler": "embedded", "on_error": "raise"})]
-    theirs = onnxruntime.InferenceSession(model, settings(threads, spins=True))
     try:
+        theirs = onnxruntime.InferenceSession(model, settings(threads, spins=True))
         return theirs, omep.InferenceSession(model, settings(threads, spins=True), providers)
     except Exception as error:
         raise WrongError(f"no session: {error}") from error
@@ -63,6 +63,8 @@ def measure(case, threads):
             return None
         if not trials:
             wanted, got = (attempt(session, feed) for session in sessions)
+            if isinstance(wanted, Exception):
+                raise WrongError(f"ORT raises: {wanted}")
             verdict(case, USUAL, got, wanted, Setup(case.opset, True, "", None))
         trials.append(_trial(sessions, feed, seconds))
         if not trials[-1].is_loss:
@@ -75,15 +77,20 @@ def _loses(case, threads):
     return trial is not None and trial.is_loss
 
 
+def _case(seed):
+    return generate(seed, Setup.of(seed).opset, LargeDraft)
+
+
+def _ort_runs(seed):
+    try:
+        return isinstance(expectations(_case(seed), optimize=True)[USUAL], list)
+    except Exception:
+        return False
+
+
 def _check(seed, threads, shrinks):
     """The trial, and for a loss the words that describe it."""
-    case = generate(seed, Setup.of(seed).opset, LargeDraft)
-    try:
-        (wanted,) = expectations(case, optimize=True).values()
-    except Exception as error:
-        wanted = error
-    if isinstance(wanted, Exception):
-        return None, f"ORT cannot run it: {wanted}"
+    case = _case(seed)
     trial = measure(case, threads)
     if trial is None or not trial.is_loss:
         return trial, ""
@@ -98,14 +105,18 @@ def run(seeds, threads, shrinks):
     ratios, counts = [], dict.fromkeys(("left on ORT", "that ORT cannot run", "lost", "wrong"), 0)
     for seed in seeds:
         found = isolated(_check, seed, threads, shrinks)
-        trial, words = (None, found.args[0]) if isinstance(found, WrongError) else found
-        if trial is not None:
-            ratios.append(trial.ratio)
-            counts["lost"] += trial.is_loss
-        elif isinstance(found, WrongError):
+        if not isinstance(found, WrongError):
+            trial, words = found
+            counts["left on ORT"] += trial is None
+            if trial is not None:
+                ratios.append(trial.ratio)
+                counts["lost"] += trial.is_loss
+        elif isolated(_ort_runs, seed) is True:
+            words = found.args[0]
             counts["wrong"] += 1
         else:
-            counts["that ORT cannot run" if words else "left on ORT"] += 1
+            words = ""
+            counts["that ORT cannot run"] += 1
         if words:
             print(f"seed {seed}: {words}\n", flush=True)
     for words, count in {"timed": len(ratios), **counts}.items():

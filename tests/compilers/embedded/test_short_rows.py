@@ -18,7 +18,9 @@ def test_rows_merge_unless_an_operand_is_broadcast(machine):
     assert calls([result], "run_loop") == 1
     assert "2*select(" in printed([result])
     any_width = [dynamic(*((5, n) for n in WIDTHS), last) for last in ((5, 1), (1, 4))]
-    check([result, op("Tanh", op("Sub", *any_width))], machine=machine)
+    column = fed(*[(5, 1)] * len(WIDTHS), (1, 1))
+    others = [op("Tanh", op("Sub", *any_width)), op("Add", any_width[0], column)]
+    check([result, *others], machine=machine)
 
 
 def test_costly_work_moves_out_of_short_rows(machine):

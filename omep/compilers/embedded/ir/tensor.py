@@ -247,6 +247,11 @@ class Tensor:
         return next((axis for axis in self.memory_order()[::-1] if self.shape[axis] != 1), None)
 
 
+def is_flag(stride: Size) -> bool:
+    """Whether a stride is 1, unless its axis turns out to be broadcast."""
+    return sym.lowest(stride) >= 0 and sym.highest(stride) == 1
+
+
 def stride_length(stride: Size) -> int:
     """A number to compare strides by: their value when every dynamic size is large.
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from omep.compilers.embedded.ir.arithmetic import compute, cost
 from omep.compilers.embedded.ir.expr import Expr, Load, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
-from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced, stride_length
+from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
-from omep.graph.symbolic import Size
 
 #: Arithmetic that costs this much is stored rather than repeated for each row.
 _WORTH_STORING = 6
@@ -90,7 +89,7 @@ def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:
     """For a large view of which each lane would read another cache line: a copy, and its load."""
     if not x.is_view or stride_length(x.strides[-1]) <= _SHORT_STRIDE:
         return None
-    axis = next((a for a, s in enumerate(x.strides) if _is_flag(s)), None)
+    axis = next((a for a, s in enumerate(x.strides) if is_flag(s)), None)
     is_large = sym.highest(x.shape[-1]) > _FEW_STREAMS and sym.highest(x.count) >= _FEW_ELEMENTS
     if axis is None or not is_large:
         return None
@@ -100,11 +99,6 @@ def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:
     copy = empty(x.dtype, shape)
     load = copy.restrided(x.shape, lambda old: replaced(old, axis, old[axis] * flag))
     return Loop(copy, x.restrided(shape, lambda old: replaced(old, axis, 1))), load.expr
-
-
-def _is_flag(stride: Size) -> bool:
-    """Whether it is 1, unless its axis is broadcast."""
-    return sym.lowest(stride) >= 0 and sym.highest(stride) == 1
 
 
 def _reduces_contiguous_rows(value: Tensor) -> bool:

@@ -9,9 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from omep.compilers.embedded.ir.arithmetic import cost, own_cost
-from omep.compilers.embedded.ir.expr import Expr, Reduce, Strided, rewrite, strided_leaves, walk
+from omep.compilers.embedded.ir.expr import (
+    Compute,
+    Expr,
+    Reduce,
+    Strided,
+    loads,
+    restride,
+    rewrite,
+    strided_leaves,
+    walk,
+)
 from omep.compilers.embedded.ir.steps import Loop, Program, Step
-from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
+from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced
 from omep.compilers.embedded.passes.loops import SHORTEST_LANE_REDUCTION, merged
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
@@ -49,6 +59,7 @@ def _may_adjoin(leaves: list[Strided], axis: int, columns: Size) -> bool:
 
 def _merged_at_run_time(loop: Loop, lanes: int) -> Loop:
     """Any dynamic size may be 1 and broadcast. If none is, the same code takes longer rows."""
+    loop = _with_single_columns_joined(loop)
     shape = list(loop.value.shape)
     leaves = [*strided_leaves(loop.value.expr), loop.target.load.at]
     for axis in reversed(range(len(shape) - 1)):
@@ -61,6 +72,27 @@ def _merged_at_run_time(loop: Loop, lanes: int) -> Loop:
             shape[-1] * sym.select(is_apart, 1, size),
         )
     return Loop(Tensor(tuple(shape), loop.target.expr), Tensor(tuple(shape), loop.value.expr))
+
+
+def _with_single_columns_joined(loop: Loop) -> Loop:
+    """If the last axis turns out to have size 1, any stride will do, and 1 lets rows merge."""
+    value = loop.value
+    is_single = sym.equal(value.shape[-1], 1)
+    if value.rank < 2 or isinstance(is_single, int) or value.expr.has_reduce:
+        return loop
+    # What is the same for a whole row would then be computed for each of its vectors.
+    per_row = (node for node in walk(value.expr) if value.rank - 1 not in node.axes)
+    is_cheap = not any(isinstance(node, Compute) and node.axes for node in per_row)
+
+    def join(leaf: Strided) -> Strided:
+        *outer, last = leaf.strides
+        if outer[-1] != 0 and (is_flag(last) or (last == 0 and is_cheap)):
+            return Strided(leaf.offset, (*outer, sym.either(last, is_single)), leaf.inner)
+        return leaf
+
+    if any(load.shift is not None for load in loads(value.expr)):
+        return loop
+    return Loop(loop.target, Tensor(value.shape, restride(value.expr, join)))
 
 
 def _for_elements(loop: Loop, lanes: int) -> list[Loop]:

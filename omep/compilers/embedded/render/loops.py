@@ -23,7 +23,7 @@ from omep.compilers.embedded.ir.expr import (
     rewrite,
     walk,
 )
-from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.ir.tensor import Tensor, is_flag
 from omep.compilers.embedded.render.reductions import (
     STRIP_COLUMNS,
     Reduction,
@@ -247,8 +247,7 @@ class _LoopWriter:
             return f"(v{name})*({address})"
         if stride == 1:
             return f"load_{name}({address}, n)"
-        is_flag = sym.lowest(stride) >= 0 and sym.highest(stride) <= 1
-        function = "load_or_splat" if is_flag else "load_strided"
+        function = "load_or_splat" if is_flag(stride) else "load_strided"
         return f"{function}_{name}({address}, {self.size(stride)}, n)"
 
     def differs_by_lane(self, node: Expr, scope: _Scope) -> bool:
