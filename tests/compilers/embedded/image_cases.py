@@ -63,11 +63,11 @@ class Cases:
     def model(self):
         return model(self.nodes, self.inputs, list(self.outputs), self.constants, self.opset)
 
-    def sessions(self, threads=2, **choices):
+    def sessions(self, threads=2, dump_dir=None, **choices):
         """Compiled code with these kernel choices, and stock ONNX Runtime."""
-        whole = self.model()
+        whole, options = self.model(), {"dump_dir": dump_dir} if dump_dir else {}
         with trial(tuple(choices.items())) if choices else contextlib.nullcontext():
-            compiled = compiled_session(whole, threads=threads, optimize=False)
+            compiled = compiled_session(whole, threads=threads, optimize=False, **options)
         return compiled, ort_session(whole, optimize=False)
 
     def compare(self, sessions, feed=None, tolerance=1e-5):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from omep.compilers.embedded.ir.steps import Step
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
@@ -88,9 +88,11 @@ class Windows:
 
 @dataclass(frozen=True, eq=False)
 class WindowStep(Step):
-    #: Of shape (images, height, width, channels), and dense in one of the two orders.
+    #: Of shape (images, height, width, channels), and the whole of its buffer.
     target: Tensor
     windows: Windows
+    #: Whether the target lies in the order ``PLANAR``. If not, it is channels-last.
+    is_planar: bool = field(default=False, kw_only=True)
 
     def sources(self) -> tuple[Tensor, ...]:
         return (self.windows.images,)
@@ -100,6 +102,11 @@ class WindowStep(Step):
 
     def own_sizes(self) -> tuple[Size, ...]:
         return self.windows.y.pad, self.windows.x.pad
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """The groups, and each one's columns and channels. For a pool, the first may be a guess."""
+        return sym.hint(self.target.shape[3]), 1, 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +127,6 @@ class Conv(WindowStep):
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """The groups, and each one's columns and channels."""
         groups, columns, channels = map(sym.hint, self.weights.shape[:3])
         return groups, columns, channels
 

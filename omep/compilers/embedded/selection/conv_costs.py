@@ -6,11 +6,14 @@ than the step: a ConvTranspose may become several ``Conv`` steps.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.builder import Builder, storing_cost
+from omep.compilers.embedded.ir.expr import Compute, loads
+from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.windows import Conv, Windows, WindowStep
-from omep.compilers.embedded.kernels.conv.calls import MOST_WINOGRAD_CHANNELS
+from omep.compilers.embedded.kernels.conv.calls import MOST_WINOGRAD_CHANNELS, PLANAR_FILTERS
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -29,6 +32,8 @@ _LARGEST_DILATION = 32
 #: Short 1-D kernels over more channels than this are the layers of text and speech encoders. They
 #: gain little, and all that follows them amplifies their rounding errors a thousandfold.
 _WIDE = 128
+#: Channels.
+_NARROW = 64
 #: With fewer channels than this, moving from tap to tap would cost more than a tap's work.
 FEW_CHANNELS = 8
 
@@ -131,35 +136,111 @@ def winograd_tile(b: Builder, step: Conv) -> tuple[Points, Size] | None:
     return best, sym.less(costs.winograd(best), costs.direct())
 
 
+def planar_cycles(b: Builder, step: WindowStep) -> float:
+    (groups, columns, channels), lanes = step.counts, b.target.lanes
+    windows = step.windows.for_gains()
+    (images, height, width), y, x = map(sym.hint, windows.positions), windows.y, windows.x
+    reach, tiles = (x.span - 1) // x.stride, -(-columns // PLANAR_FILTERS)
+    filters = -(-columns // tiles)
+    # Half of the last register tile is wasted, or most of the only one.
+    tile = lanes * max(8 // filters, 3)
+    length = max(height * (width + reach) + tile / 2, tile)
+    depth = channels * windows.taps
+    combining = length / lanes * tiles * (depth * max(filters * 0.55, 0.8) + filters * 1.5)
+
+    phases = math.prod(min(s.taps, s.stride // math.gcd(s.stride, s.dilation)) for s in (y, x))
+    is_vector = x.stride <= 2 and width >= lanes
+    row = 20 + width * (2 * x.stride / lanes if is_vector else 1.5)
+    copying = channels * phases * (height + (y.span - 1) // y.stride) * row
+    if reach and height > 1:
+        copying += columns * height * (8 + width * (1 / lanes if width >= lanes else 1))
+    cycles = images * groups * (combining + copying + 100 + 60 * phases) + 300 + 2 * depth
+    if windows.has_planar_images:
+        return cycles
+    # The layers around it are channels-last.
+    outward = _transposing(windows.pixels * groups * columns, groups * columns)
+    return cycles + _transposing(_input_elements(step), groups * channels) + outward
+
+
+def _transposing(elements: Size, channels: Size) -> float:
+    """Between planar and channels-last."""
+    if channels == 1:
+        return 0
+    return sym.hint(elements) * (0.6 if sym.hint(channels) >= 8 else 1.5)
+
+
+def padding_cycles(step: WindowStep) -> float:
+    """To copy the images with their padding around them, if there is any."""
+    is_padded = any(pair != (0, 0) for pair in step.windows.padding())
+    return sym.hint(_input_elements(step)) * 0.4 * is_padded
+
+
+def turning_back_cycles(step: WindowStep) -> float:
+    """Once planar images go channels-last, some result like this one must be turned back."""
+    columns = step.target.shape[3]
+    pixels = step.windows.for_gains().pixels
+    return _transposing(pixels * columns, columns) * step.windows.has_planar_images
+
+
 def transposing_cycles(step: WindowStep) -> float:
     """For a kernel that takes its images channels-last."""
     images = step.windows.images
-    if images.has_unit_stride(3) or images.innermost_axis() == 3:
+    inward = _transposing(_input_elements(step), images.shape[3])
+    return inward * step.windows.has_planar_images + turning_back_cycles(step)
+
+
+def _input_elements(step: WindowStep) -> Size:
+    windows = step.windows.for_gains()
+    return windows.pixels * windows.y.stride * windows.x.stride * windows.images.shape[3]
+
+
+def _ort_reordering(step: WindowStep, lanes: int) -> float:
+    """To ORT's blocked layout and back, which a chain of its layers pays once, as a region does."""
+    images = step.windows.images
+    if not any(load.buffer.input is not None for load in loads(images.expr)):
         return 0
-    # Some result, most likely as large as this one, will have to be turned back.
-    elements = sym.hint(images.count + step.target.count)
-    return elements * (0.5 if sym.hint(images.shape[3]) >= 8 else 2)
+    is_reordered = sym.hint(images.shape[3]) >= lanes
+    results = step.windows.for_gains().pixels * sym.maximum(step.target.shape[3], lanes // 2)
+    return 0.5 * sym.hint(_input_elements(step) * is_reordered + results)
+
+
+def _activation_cycles(step: WindowStep) -> float:
+    """Lowering takes an activation that is not yet stored for a gain, but ORT fuses it as well.
+
+    It even spares the epilogue's pass. Beside a narrow layer, others gain no more than a clamp.
+    """
+    images = step.windows.images
+    is_clamp = isinstance(images.expr, Compute) and images.expr.op in ("max", "min")
+    if images.is_view or not (is_clamp or sym.hint(images.shape[3]) <= _NARROW):
+        return 0
+    elements = sym.hint(_input_elements(step))
+    return storing_cost(images) * _CYCLES_PER_MICROSECOND + 0.25 * elements
 
 
 def ort_conv_cycles(b: Builder, step: Conv, rank: int) -> float:
     (groups, columns, channels), lanes = step.counts, b.target.lanes
     costs = GroupCosts.of(b, step).for_gains()
     windows = costs.windows
-    pixels = sym.hint(windows.pixels)
-    has_blocked_kernel = rank == 2 and costs.has_constant_weights
-    if has_blocked_kernel and step.is_depthwise and groups >= lanes:
-        return pixels * groups * (windows.taps * 0.8 + 4) / lanes
-    if (
-        has_blocked_kernel
-        and columns > 1
-        and (groups == 1 or columns % lanes == channels % lanes == 0)
-    ):
-        share = windows.y.share_inside() * windows.x.share_inside()
-        return groups * sym.hint(costs.gemm(pixels, windows.taps, share))
+    pixels, waiting = sym.hint(windows.pixels), sym.hint(costs.gemm(0, windows.taps))
+    if rank == 2 and costs.has_constant_weights:
+        besides = _ort_reordering(step, lanes) - _activation_cycles(step)
+        if step.is_depthwise and groups >= lanes:
+            return pixels * groups * (windows.taps * 0.8 + 1.2) / lanes + besides
+        if groups == 1 or columns % lanes == channels % lanes == 0:
+            taps = windows.taps * windows.y.share_inside() * windows.x.share_inside()
+            depth = taps * (channels + (4 if channels >= lanes else 0.5))
+            row = max(depth * 0.52, 4) * -(-columns // lanes)
+            return groups * max(pixels * row, waiting) + besides
     # It copies each window, and multiplies matrices.
-    depth = windows.taps * channels
-    row = depth * (0.4 * (windows.taps > 1) + columns / lanes * 0.55) + columns * 0.3
-    return groups * max(pixels * row, sym.hint(costs.gemm(0, windows.taps)))
+    copying = 0.4 if windows.taps > 1 else 0.15
+    row = windows.taps * channels * (copying + columns / lanes * 0.55) + columns * 0.3
+    return groups * max(pixels * row, waiting)
+
+
+def scattering_cycles(target: Target, result: Tensor) -> float:
+    """To put the phases of a transposed convolution in their places."""
+    *pixels, columns = map(sym.hint, result.shape)
+    return math.prod(pixels) * (4 + 2 * columns) * (columns < target.lanes)
 
 
 def ort_conv_transpose_cycles(target: Target, terms: Size, channels: int) -> float:
@@ -170,8 +251,8 @@ def ort_conv_transpose_cycles(target: Target, terms: Size, channels: int) -> flo
 def ort_pool_cycles(target: Target, windows: Windows, rank: int) -> float:
     # It has vector code only for two axes.
     lanes = target.lanes if rank == 2 else 1.5
-    results = sym.hint(windows.for_gains().pixels * windows.images.shape[3])
-    return results * (windows.taps * 0.8 + 4) / lanes
+    *rows, width = map(sym.hint, (windows.images.shape[3], *windows.for_gains().positions))
+    return math.prod(rows) * (width * (windows.taps * 0.8 + 4) / lanes + 15)
 
 
 def qlinear_gain(target: Target, dtype: DType, outputs: Size, depth: int) -> float:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import compute, constant
 from omep.compilers.embedded.ir.calls import Out
-from omep.compilers.embedded.ir.tensor import Shape, Tensor
+from omep.compilers.embedded.ir.tensor import Tensor, view
 from omep.compilers.embedded.ir.windows import PLANAR, Conv, Pool, Windows, WindowStep
 from omep.compilers.embedded.kernels.conv.calls import (
     DOT_PRODUCT,
     MAXIMUM,
+    MOST_PLANAR_DEPTH,
     SUM,
     WEIGHTED_SUM,
     Channelwise,
+    PlanarConv,
     WindowsStruct,
 )
 from omep.compilers.embedded.selection.conv_costs import (
     GroupCosts,
     microseconds,
+    planar_cycles,
     transposing_cycles,
     winograd_tile,
 )
@@ -30,10 +31,10 @@ from omep.graph.model import DType
 
 _FLOAT32 = [DType.FLOAT32]
 _POOL_KINDS = {"add": SUM, "max": MAXIMUM}
-_MOST_PLANES = 4
-#: The taps of a row are written out one by one.
-_WIDEST = 15
-_LOWEST = -3.4028234663852886e38
+#: The planar kernel reads all of a group's weights for each register tile.
+_MOST_PLANAR_WEIGHTS = 8192
+#: How far its windows may reach down and across, since a block's copy holds all that they span.
+_TALLEST_SPAN, _WIDEST_SPAN = 64, 4096
 
 
 def channels_last(b: Builder, windows: Windows) -> Windows:
@@ -96,45 +97,37 @@ def _prefers_dot_products(b: Builder, step: Conv) -> bool:
 
 
 def suits_planar(b: Builder, step: WindowStep) -> bool:
-    """Whether the result may well be planar, with the vectors running along its rows."""
-    windows = step.windows
-    is_narrow = sym.highest(windows.images.shape[3]) <= _MOST_PLANES and windows.x.taps <= _WIDEST
-    is_by_channel = not isinstance(step, Conv) or step.is_depthwise
-    return is_by_channel and is_narrow and windows.has_planar_images
+    """Whether the planar kernel can run it."""
+    (_, columns, channels), windows = step.counts, step.windows
+    return (
+        step.target.dtype == DType.FLOAT32
+        and channels * windows.taps <= min(MOST_PLANAR_DEPTH, _MOST_PLANAR_WEIGHTS // columns)
+        and windows.y.span <= _TALLEST_SPAN
+        and windows.x.span <= _WIDEST_SPAN
+    )
 
 
 def _planar(b: Builder, step: Conv | Pool) -> None:
-    is_maximum = isinstance(step, Pool) and step.op == "max"
-    fill = Tensor((), constant(DType.FLOAT32, _LOWEST if is_maximum else 0))
-    images = b.padded(step.windows.images, step.windows.padding(), fill, PLANAR)
-    y, x, op = step.windows.y, step.windows.x, "max" if is_maximum else "add"
-    shape = (*step.target.shape, y.taps)
-
-    def strides(old: Shape) -> Shape:
-        return old[0], old[1] * y.stride, old[2] * x.stride, old[3], old[1] * y.dilation
-
-    terms = []
-    for tap in range(x.taps):
-        start = 0, sym.maximum(-y.pad, 0), sym.maximum(-x.pad, 0) + tap * x.dilation, 0
-        term = images.restrided(shape, strides, start).expr
-        if isinstance(step, Conv):
-            column = b.in_memory(step.weights).sliced(4, tap, 1).arranged([None, None, None, 0, 3])
-            term = compute("mul", term, column.expr)
-        if is_maximum:
-            term = compute("where", compute("less", _LOWEST, term), term, _LOWEST)
-        terms.append(term)
-    rows = Tensor(shape, functools.reduce(functools.partial(compute, op), terms))
-    result = (rows.reduced(op, 4) if y.taps > 1 else rows).arranged(range(4))
-    if isinstance(step, Conv) and step.bias:
-        result = result.map("add", step.bias.broadcast_to(result.shape).expr)
-    b.store(step.target, result)
-
-
-def _planar_gain(b: Builder, step: WindowStep) -> float:
-    windows = step.windows
-    per_tap = 1.5 / b.target.lanes if windows.x.stride == 1 else 0.7
-    results = sym.hint(windows.for_gains().pixels * windows.images.shape[3])
-    return -microseconds(results * (windows.taps * per_tap + 0.5))
+    planes = step.windows.images
+    planes = b.in_memory(planes) if step.windows.has_planar_images else b.dense(planes, PLANAR)
+    windows = replace(step.windows, images=planes)
+    (_, columns, channels), (images, height, width, filters) = step.counts, step.target.shape
+    b.emit(
+        PlanarConv(
+            in_=WindowsStruct.of(windows),
+            channel_step=windows.images.strides[3],
+            kind=_POOL_KINDS[step.op] if isinstance(step, Pool) else WEIGHTED_SUM,
+            groups=sym.floordiv(filters, columns),
+            channels=channels,
+            columns=columns,
+            weights=b.dense(step.weights.arranged([0, 2, 3, 4, 1]))
+            if isinstance(step, Conv)
+            else None,
+            bias=b.dense(step.bias) if isinstance(step, Conv) and step.bias else None,
+            out=Out(view(step.target.buffer, (images * filters, height * width))),
+            out_row=height * width,
+        )
+    )
 
 
 ROWS = (
@@ -143,18 +136,18 @@ ROWS = (
         Conv,
         a=_FLOAT32,
         b=_FLOAT32,
-        applies=suits_planar,
+        applies=lambda b, step: step.is_planar,
         emit=_planar,
-        gain=_planar_gain,
+        gain=lambda b, step: -microseconds(planar_cycles(b, step)),
     ),
     Kernel(
         "planar_conv, pool",
         Pool,
         a=_FLOAT32,
         b=_FLOAT32,
-        applies=suits_planar,
+        applies=lambda b, step: step.is_planar,
         emit=_planar,
-        gain=_planar_gain,
+        gain=lambda b, step: -microseconds(planar_cycles(b, step)),
     ),
     Kernel(
         "channelwise, pool",

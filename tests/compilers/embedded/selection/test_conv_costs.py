@@ -1,10 +1,15 @@
 """What placement makes of the estimates for convolutions."""
 
+from omep.compilers.embedded.pipeline import survey
+from omep.compilers.embedded.target import Target
+from omep.graph.onnx_io import from_model
+from omep.native.cpu import named_cpu
+from tests.compilers.embedded.expressions import Model, fed, op
 from tests.compilers.embedded.image_cases import Cases, conv
 from tests.support import (
     compiled_session,
     ort_session,
-    provider_session,
+    random,
 )
 
 
@@ -18,7 +23,27 @@ def test_auto_placement_takes_a_strided_stack_of_dynamic_length_whole():
     cases.compare((compiled_session(whole, placement="auto"), ort_session(whole)))
 
 
-def test_auto_placement_leaves_a_lone_pointwise_layer_whose_transposes_cost_more():
-    cases = Cases()
-    conv(cases, cases.input(1, 16, 8000), 16, 16, 1)
-    assert not provider_session(cases.model(), placement="auto").report().regions
+def gain(shape, *layers):
+    """Of a chain of Conv and Relu on AVX2. A layer is its filters, its taps and its groups."""
+    x, channels, rank = fed(shape), shape[1], len(shape) - 2
+    for filters, taps, groups in layers:
+        weights = random(filters, channels // groups, *[taps] * rank)
+        x = op("Relu", op("Conv", x, weights, group=groups, pads=[taps // 2] * 2 * rank))
+        channels = filters
+    target = Target.for_cpu(named_cpu("avx2"), {})
+    return sum(survey(from_model(Model([x]).proto), target).gains.values())
+
+
+def test_layers_narrower_than_a_vector_are_a_gain():
+    assert gain((1, 3, 128, 128), (3, 1, 1)) > 0
+    assert gain((1, 3, 128, 128), (3, 5, 3)) > 0
+    assert gain((1, 2, 16000), (4, 5, 1), (1, 1, 1)) > 0
+
+
+def test_layers_that_ort_runs_in_blocks_with_their_activations_are_a_loss():
+    assert gain((1, 16, 64, 64), *[(16, 1, 1)] * 4) < 0
+    assert gain((1, 24, 56, 56), *[(24, 3, 24), (24, 1, 1)] * 2) < 0
+
+
+def test_a_lone_wide_pointwise_layer_does_not_pay_for_its_transposes():
+    assert gain((1, 128, 8000), (128, 1, 1)) < 0

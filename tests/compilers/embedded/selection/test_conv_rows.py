@@ -50,6 +50,13 @@ def test_the_kernel_for_floats(weights, attributes, kernel):
     assert kernels(result) == {kernel}
 
 
+def test_narrow_layers_stay_in_the_layout_of_the_regions_edges():
+    hidden = op("Relu", op("Conv", fed((1, 3, 64, 64)), random(4, 3, 3, 3), pads=[1] * 4))
+    result = op("Conv", op("MaxPool", hidden, kernel_shape=[3, 3]), random(2, 4, 1, 1))
+    run = printed([result]).partition("run:")[2]
+    assert re.findall(r"^  (call \w+|loop)", run, re.MULTILINE) == ["call planar_conv"] * 3
+
+
 def test_a_pool_is_a_step_of_its_own():
     result = op("MaxPool", channels_last(1, 40, 40, 64), kernel_shape=[2, 2])
     assert "\n  pool\n" in printed([result], after="lowering")

@@ -23,6 +23,9 @@ MOST_TAPS, MOST_CHUNK, MOST_OFFSETS = (
     constants_of("conv/direct_conv.h")[name] for name in ("MOST_TAPS", "MOST_CHUNK", "MOST_OFFSETS")
 )
 MOST_WINOGRAD_CHANNELS = constants_of("conv/winograd.h")["MOST_WINOGRAD_CHANNELS"]
+MOST_PLANAR_DEPTH, PLANAR_FILTERS = (
+    constants_of("conv/planar_conv.h")[name] for name in ("MOST_PLANAR_DEPTH", "PLANAR_FILTERS")
+)
 WEIGHTED_SUM, MAXIMUM, SUM, DOT_PRODUCT = (
     constants_of("conv/window.h")[name]
     for name in ("WEIGHTED_SUM", "MAXIMUM", "SUM", "DOT_PRODUCT")
@@ -149,6 +152,33 @@ class Channelwise(_PixelsCall):
     columns: Size
     weights: Tensor | None
     bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlanarConv(MatrixCall):
+    header = "conv/planar_conv.h"
+
+    in_: WindowsStruct
+    channel_step: Size
+    kind: int
+    groups: Size
+    channels: int
+    columns: int
+    weights: Tensor | None
+    bias: Tensor | None
+    out: Out
+    out_row: Size
+    epilogue: Epilogue | None = None
+
+    def result(self) -> Tensor | None:
+        return self.out.tensor if self.out.tensor.covers_buffer else None
+
+    def finished(
+        self, matrix: Tensor | None, epilogue: Epilogue | None, companion: Tensor | None
+    ) -> Self | None:
+        if matrix is None:
+            return None
+        return replace(self, out=Out(matrix), out_row=matrix.strides[0], epilogue=epilogue)
 
 
 @dataclass(frozen=True, eq=False)

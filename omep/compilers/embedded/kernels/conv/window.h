@@ -55,4 +55,7 @@ INLINE int64_t output_pixels(const omep_windows *in) {
   return in->images * in->y.outputs * in->x.outputs;
 }
 
+/* An odd number of cache lines, so that equal steps fall in different sets. */
+INLINE int64_t odd_lines(int64_t floats) { return round_up(floats, 16) | 16; }
+
 #endif

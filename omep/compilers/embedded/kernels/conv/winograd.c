@@ -127,9 +127,6 @@ static int share_block(omep_runtime *rt, const winograd_plan *plan, int64_t cell
   return OMEP_OK;
 }
 
-/* An odd number of cache lines, so that equal steps fall in different sets. */
-INLINE int64_t odd_lines(int64_t floats) { return round_up(floats, 16) | 16; }
-
 static int convolve(omep_runtime *rt, winograd_plan *plan) {
   const omep_filter_layout *layout = &plan->conv.layout;
   const int64_t cell_tiles = plan->conv.in.x.dilation, tallest = tile_pixels(layout->vectors);

@@ -12,7 +12,7 @@ from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ir.windows import PLANAR, Slide, WindowStep
 from omep.compilers.embedded.ops.registry import Operation
 from omep.compilers.embedded.selection.narrow_conv import suits_planar
-from omep.compilers.embedded.selection.table import emit_for_kernel
+from omep.compilers.embedded.selection.table import emit_for_kernel, select
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
@@ -88,11 +88,14 @@ def both_slides(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
 
 
 def emit_windows(b: Builder, step: WindowStep) -> Tensor:
-    """Emits the step, and returns its result in the layout that suits its kernel."""
-    if step.target.dtype == DType.FLOAT32 and suits_planar(b, step):
-        step = replace(step, target=empty(step.target.dtype, step.target.shape, PLANAR))
-    emit_for_kernel(b, step)
-    return step.target
+    """Emits the step, and returns its result in whichever layout has the faster kernel."""
+    candidates = [step]
+    if suits_planar(b, step):
+        target = empty(step.target.dtype, step.target.shape, PLANAR)
+        candidates.append(replace(step, target=target, is_planar=True))
+    best = max(candidates, key=lambda candidate: select(b, candidate).gain(b, candidate))
+    emit_for_kernel(b, best)
+    return best.target
 
 
 def without_nan(x: Tensor) -> Tensor:

@@ -18,7 +18,12 @@ from omep.compilers.embedded.ops.conv.convolution import (
     windows_over,
 )
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
-from omep.compilers.embedded.selection.conv_costs import microseconds, ort_conv_transpose_cycles
+from omep.compilers.embedded.selection.conv_costs import (
+    microseconds,
+    ort_conv_transpose_cycles,
+    scattering_cycles,
+)
+from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
@@ -78,6 +83,7 @@ def lower_conv_transpose(b: Builder, op: Operation) -> Tensor:
         result = _phase_by_phase(b, images, weights, bias, y, x)
     terms = sym.product(images.shape[:3]) * groups * columns * y.taps * x.taps
     b.gain += microseconds(ort_conv_transpose_cycles(b.target, terms, channels // groups))
+    b.gain -= microseconds(scattering_cycles(b.target, result))
     return sliding.from_images(result, rank)
 
 
@@ -96,11 +102,12 @@ def _all_phases_at_once(
     count = y.stride * x.stride * columns
     weights = b.reshape(weights.arranged([3, 5, 0, 1, 2, 4]), (1, count, channels, high, wide))
     bias = bias and b.reshape(bias.broadcast_to((y.stride * x.stride, columns)), (count,))
-    phases = sliding.emit_windows(b, conv_step(Windows(images, *slides), weights, bias))
+    step = conv_step(Windows(images, *slides), weights, bias)
+    emit_for_kernel(b, step)
 
     # A row of one phase along y holds a row of the result.
-    batch, height, width, _ = phases.shape
-    phases = phases.regrouped((batch, height, width, y.stride, x.stride, columns))
+    batch, height, width, _ = step.target.shape
+    phases = step.target.regrouped((batch, height, width, y.stride, x.stride, columns))
     if y.stride == 1:
         rows = phases.regrouped((batch, height, width * x.stride, columns))
         return rows.sliced(2, x.pad % x.stride, x.outputs)
