@@ -32,6 +32,15 @@ omep_head omep_head_at(const omep_attention_args *t, const omep_cache_type *type
 
 INLINE bool is_streamable(const omep_matrices *x) { return x->column == 1 || x->row == 1; }
 
+/* The kernel for many queries is the faster one if it fills most lanes, unless it would have to
+ * copy the keys, or read them again for each head of a group. */
+static bool is_few(const omep_attention_args *t, const omep_cache_type *type, int64_t keys) {
+  if (keys == 0 || !is_streamable(&t->k) || !is_streamable(&t->v)) return false;
+  if (keys < KEYS_WORTH_STREAMING) return t->queries <= LANES / 4;
+  const bool reads_once = t->group == 1 && is_plain(t, type);
+  return t->queries <= (reads_once ? LANES * 5 / 8 : LANES);
+}
+
 int omep_attend(omep_runtime *rt, const omep_attention_args *t, const omep_cache_type *type) {
   ASSERT(t->head_size <= OMEP_LARGEST_HEAD && t->value_size <= OMEP_LARGEST_HEAD);
   if (t->heads == 0 || t->queries == 0) return OMEP_OK;
@@ -40,8 +49,5 @@ int omep_attend(omep_runtime *rt, const omep_attention_args *t, const omep_cache
     ASSERT(0 <= t->key_lengths[i] && t->key_lengths[i] <= t->keys);
     keys = max_size(keys, t->key_lengths[i]);
   }
-  /* So few queries would leave lanes idle if each had one. */
-  const int64_t few = keys >= KEYS_WORTH_STREAMING ? LANES : LANES / 4;
-  const bool is_few = t->queries <= few && keys > 0 && is_streamable(&t->k) && is_streamable(&t->v);
-  return (is_few ? omep_attend_few : omep_attend_many)(rt, t, type, keys);
+  return (is_few(t, type, keys) ? omep_attend_few : omep_attend_many)(rt, t, type, keys);
 }

@@ -146,8 +146,9 @@ static void attend_span(const void *context, int64_t unit) {
   for (int64_t first = span.first; first < span.end; first += block_keys) {
     const int64_t keys = score.n = weigh.k = min_size(block_keys, span.end - first);
     score.b = rows[0].head.k + first * k_step, weigh.b = rows[0].head.v + first * v_step;
+    score.prefetch[0] = weigh.prefetch[0] = 0;
     score.prefetch_distance = keys * k_step, weigh.prefetch_distance = keys * v_step;
-    if (has_no_gaps) {
+    if (has_no_gaps && keys >= PLAIN_KEYS / 4) {
       score.prefetch[0] = score.b + keys * k_step, score.prefetch[1] = weigh.b + keys * v_step;
       if (first + keys == rows[count - 1].seen.end) aim_at_next_group(plan, unit, score.prefetch);
       for (int i = 0; i < 2; i++) weigh.prefetch[i] = score.prefetch[i] + keys * k_step / 2;

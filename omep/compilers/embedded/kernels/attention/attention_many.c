@@ -198,10 +198,9 @@ int omep_attend_many(omep_runtime *rt, const omep_attention_args *t, const omep_
   plan.query_blocks = ceil_div(t->queries, plan.block_queries);
   const int64_t vectors = ceil_div(min_size(plan.block_queries, t->queries), LANES);
   const int64_t cycles = vectors * (seen + 8) * (t->head_size + t->value_size + 16) / 2;
-  const bool is_usable = type->bytes == sizeof(float) && t->k.column == 1 && t->v.column == 1;
   /* Rows that lie between other heads' rows compete for a few sets of the cache. */
   const bool is_scattered = t->queries >= QUERIES_WORTH_PACKING && t->v.row > t->value_size;
-  if (OMEP_BF16_ATTENTION || !is_usable || is_scattered) {
+  if (OMEP_BF16_ATTENTION || !is_plain(t, type) || is_scattered) {
     const int64_t sizes[] = {t->heads / t->group, packed_words(&plan)};
     if (!(plan.packed = omep_scratch(rt, sizeof(float), 2, sizes))) return OMEP_NO_MEMORY;
     omep_parallel(rt, pack_group, &plan, sizes[0], sizes[1] / 4);

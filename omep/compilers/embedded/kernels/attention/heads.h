@@ -38,6 +38,11 @@ int omep_attend_many(omep_runtime *rt, const omep_attention_args *t, const omep_
 int omep_attend_few(omep_runtime *rt, const omep_attention_args *t, const omep_cache_type *type,
                     int64_t keys);
 
+/* Whether the keys and values are contiguous rows of float32. */
+INLINE bool is_plain(const omep_attention_args *t, const omep_cache_type *type) {
+  return type->bytes == sizeof(float) && t->k.column == 1 && t->v.column == 1;
+}
+
 typedef struct {
   const float *q;
   const void *k, *v;
