@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import replace
 
-from tools.random_graphs import layers, operators, patterns, shapes
+from tools.random_graphs import layers, operators, patterns, shapes, transformers
 from tools.random_graphs.draft import Draft, RejectedError
 
-_STEPS = operators.STEPS | shapes.STEPS | patterns.STEPS | layers.STEPS
+_STEPS = operators.STEPS | shapes.STEPS | patterns.STEPS | layers.STEPS | transformers.STEPS
 
 
 def generate(seed, opset, kind=Draft):

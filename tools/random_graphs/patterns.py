@@ -120,7 +120,9 @@ def attention_operator(d):
     inputs += [d.operand([batch, shared, past, size]) for _ in range(2 * past.any())]
     need(all(value.always(np.isfinite) for value in inputs[5:]) or not inputs[3])
     attributes = {"q_num_heads": heads, "kv_num_heads": shared} if flat else {}
-    attributes |= {"is_causal": d.choose(0, 1), "softcap": d.choose(0.0, 0.0, 2.0)}
+    # Later keys are skipped, where ORT multiplies their NaN by zero.
+    is_causal = d.chance(0.7) and all(x.always(np.isfinite) for x in inputs if x)
+    attributes |= {"is_causal": int(is_causal), "softcap": d.choose(0.0, 0.0, 2.0)}
     attributes |= {"qk_matmul_output_mode": d.choose(0, 1, 3)}
     count = d.choose(3, 3, 4)
     result, *others = d.add("Attention", *inputs, rounds=True, outputs=count, **attributes)
