@@ -32,12 +32,12 @@ EVERY_OPTION = " ".join(f"--{name.replace('_', '-')}" for name in OPTIONS)
 INPUTS = "--inputs --dim --shape --threads --json"
 COMPILER = "--compiler-path --compiler-image --compile-options --compile-timeout --cache-dir"
 FLAGS = {
-    "bench": f"{INPUTS} --seconds --tolerance {EVERY_OPTION}",
+    "bench": f"{INPUTS} --seconds --tolerance --prompt-tokens {EVERY_OPTION}",
     "explain": f"{INPUTS} --html {EVERY_OPTION}",
     "verify": f"{INPUTS} -o --output {EVERY_OPTION}",
-    "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision",
+    "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision --winograd",
     "compile": f"-o --output --cpu --external-data --no-external-data --json {COMPILER} "
-    "--compiler --dump-dir --exclude-ops --on-error --placement --precision",
+    "--compiler --dump-dir --exclude-ops --on-error --placement --precision --winograd",
     "run": f"-m {EVERY_OPTION}",
     "cache": "--all --json --cache-dir",
     "doctor": f"--json {COMPILER} --compiler --runtime",
