@@ -140,7 +140,9 @@ def test_an_operand_that_lies_across_the_others_is_transposed_first(machine):
     )
     result = op("Add", turned, x)
     assert calls([result], "transpose") == 1
-    check([result], machine=machine, tolerance=0)
+    repeated = op("Expand", op("Transpose", dynamic((21, 19), (0, 2))), int64(3, 1, 1))
+    assert calls([repeated], "run_loop") == calls([repeated], "transpose") == 1
+    check([result, repeated], machine=machine, tolerance=0)
 
 
 def test_long_rows_are_copied_and_filled_by_libc():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 
 from omep.compilers.embedded.ir.arithmetic import compute, cost
@@ -78,7 +79,7 @@ def _shaped(loop: Loop) -> Iterator[Step]:
         return node if isinstance(node, Reduce) else None
 
     expr = rewrite(value.expr, store_if_repeated)
-    if not value.is_view:
+    if not value.is_view or value.part(value.expr) != value:
         expr = rewrite(expr, transpose_first)
     for step in earlier:
         yield from _shaped(step)
@@ -93,11 +94,11 @@ def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:
     is_large = sym.highest(x.shape[-1]) > _FEW_STREAMS and sym.highest(x.count) >= _FEW_ELEMENTS
     if axis is None or not is_large:
         return None
-    # The kernel needs a stride of 1, so an axis that turns out to be broadcast is copied once.
-    flag = x.strides[axis]
-    shape = replaced(x.shape, axis, sym.select(flag, x.shape[axis], 1))
+    # An axis that turns out to be broadcast is copied once.
+    flags = [sym.unequal(stride, 0) for stride in x.strides]
+    shape = [sym.select(f, n, sym.minimum(n, 1)) for f, n in zip(flags, x.shape, strict=True)]
     copy = empty(x.dtype, shape)
-    load = copy.restrided(x.shape, lambda old: replaced(old, axis, old[axis] * flag))
+    load = copy.restrided(x.shape, lambda old: map(operator.mul, old, flags))
     return Loop(copy, x.restrided(shape, lambda old: replaced(old, axis, 1))), load.expr
 
 
