@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tools.random_graphs.draft import BAD, EMPTY, need
+from tools.random_graphs.draft import BAD, EMPTY, FEEDS, need
 
 _FUSED = {"domain": "com.microsoft", "rounds": True}
 _LOWEST = float(np.finfo(np.float32).min)
@@ -22,7 +22,7 @@ def _finite(d, sizes, scale=1.0, constant=0.4):
 
 def _numbers(d, sizes, low, high, dtype=np.int32, bad=()):
     """From ``low`` to ``high``, which may differ by feed. The bad feed may have one of ``bad``."""
-    low, high = (np.broadcast_to(end, len(d.feeds)) for end in (low, high))
+    low, high = (np.broadcast_to(end, len(FEEDS)) for end in (low, high))
 
     def contents(shape, feed):
         array = np.array(d.numbers.integers(low[feed], high[feed], shape, endpoint=True))
