@@ -115,7 +115,7 @@ OPTION_TABLE = (
     Option("exclude_ops", "op types to leave on ORT", convert=_op_types, metavar="OP,OP"),
     Option("on_error", "what a failed compile leads to", ("fallback", "raise")),
     Option("startup", "whether a new session waits for its compile", ("wait", "background")),
-    Option("precision", "the inputs of matrix products", ("fp32", "bf16")),
+    Option("precision", "the inputs of matmuls and convolutions", ("fp32", "bf16", "int8")),
     Option("winograd", "whether convolutions may use Winograd's method", ("auto", "off")),
     Option("runtime", "what calls onnx-mlir's libraries", ("native", "om_pyrt")),
     Option("verify", "compare regions with ORT on the first N runs", convert=_count, metavar="N"),

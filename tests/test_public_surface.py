@@ -19,7 +19,7 @@ OPTIONS = {
     "exclude_ops": (frozenset(), ""),
     "on_error": ("fallback", "fallback raise"),
     "startup": ("wait", "wait background"),
-    "precision": ("fp32", "fp32 bf16"),
+    "precision": ("fp32", "fp32 bf16 int8"),
     "winograd": ("auto", "auto off"),
     "runtime": ("native", "native om_pyrt"),
     "verify": (0, ""),

@@ -16,6 +16,9 @@ from omep.native.cache import open_cache
 from omep.native.cpu import Cpu, host_cpu
 from omep.options import Options
 
+#: What a CPU must have for each lower precision.
+_NEEDED = {"bf16": "AVX-512 BF16", "int8": "AVX2"}
+
 
 class EmbeddedCompiler(Compiler):
     """Its parts are imported when they are needed, which on a warm start is never."""
@@ -29,15 +32,16 @@ class EmbeddedCompiler(Compiler):
         if options.winograd == "off":
             choices["winograd"] = "off"
         self._target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
-        if options.precision == "bf16" and not self._target.multiplies_in_bf16:
-            message = "precision=bf16 needs a CPU with AVX-512 BF16, so this one runs in fp32"
+        is_lowered = self._target.multiplies_in_bf16 or self._target.multiplies_in_int8
+        if (needed := _NEEDED.get(options.precision)) and not is_lowered:
+            message = f"precision={options.precision} needs a CPU with {needed}, so it runs in fp32"
             warnings.warn(message, OmepWarning, stacklevel=1)
 
     def identity(self) -> str:
         target = self._target
         facts = (
             *target.flags,
-            repr(target.multiplies_in_bf16),
+            repr((target.multiplies_in_bf16, target.multiplies_in_int8)),
             # Only a region that is built for ``dump_dir`` has its IR beside it.
             repr(self._options.dump_dir is None),
             repr(sorted(target.choices.items())),

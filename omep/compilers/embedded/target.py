@@ -64,6 +64,10 @@ class Target:
         return self.precision == "bf16" and self.is_native and "avx512bf16" in self.cpu.features
 
     @property
+    def multiplies_in_int8(self) -> bool:
+        return self.precision == "int8" and "avx2" in self.cpu.features
+
+    @property
     def uses_amx(self) -> bool:
         is_able = self.cpu.has_amx and self.has_byte_dots and self.lanes == 16
         return is_able and self.choices.get("amx", "auto") == "auto"

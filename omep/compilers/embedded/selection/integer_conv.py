@@ -8,7 +8,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, constant
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty, view
-from omep.compilers.embedded.ir.windows import Conv
+from omep.compilers.embedded.ir.windows import Conv, Windows
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -23,10 +23,9 @@ def _depth(step: Conv) -> int:
     return sym.hint(sym.product(step.weights.shape[2:]))
 
 
-def _im2col(b: Builder, step: Conv) -> None:
-    """Copies each window into a row, and leaves the rest to a matmul."""
-    (_, columns, channels), windows, zero = step.counts, step.windows, step.zero or _NO_ZERO
-    fill = Tensor((), cast(zero.expr, windows.images.dtype))
+def im2col(b: Builder, windows: Windows, fill: Tensor | None = None) -> Tensor:
+    """Each window as a row, by tap and then by channel. Padding is the fill, or zero."""
+    channels = windows.images.shape[3]
     windows = windows.over_padded(b.padded(windows.images, windows.padding(), fill))
     y, x = windows.y, windows.x
     taps = windows.images.restrided(
@@ -41,7 +40,14 @@ def _im2col(b: Builder, step: Conv) -> None:
         ),
         (0, -y.pad, -x.pad, 0),
     )
-    rows = b.reshape(taps, (*windows.positions, _depth(step)))
+    return b.reshape(taps, (*windows.positions, windows.taps * channels))
+
+
+def _im2col(b: Builder, step: Conv) -> None:
+    """Copies each window into a row, and leaves the rest to a matmul."""
+    (_, columns, _), windows, zero = step.counts, step.windows, step.zero or _NO_ZERO
+    fill = Tensor((), cast(zero.expr, windows.images.dtype))
+    rows = im2col(b, windows, fill)
     values = b.reshape(step.weights.arranged([1, 3, 4, 2]), (columns, _depth(step))).swapped(0, 1)
     zeros = step.weights_zero and step.weights_zero.arranged([None, 0])
     target = view(step.target.buffer, (windows.pixels, columns))

@@ -47,7 +47,8 @@ def _packed(b: Builder, weights: Weights, k: Size) -> Tensor:
     return packed
 
 
-def _quantized_rows(b: Builder, a: Tensor, macros: Macros) -> Tensor:
+def quantized_rows(b: Builder, a: Tensor, macros: Macros) -> Tensor:
+    """A matrix with contiguous rows as words of ``activation_block``."""
     (m, k), block = a.shape, dict(macros)["BLOCK"]
     assert isinstance(block, int)
     # A block is its bytes, its scale and its sum.
@@ -58,7 +59,7 @@ def _quantized_rows(b: Builder, a: Tensor, macros: Macros) -> Tensor:
 
 def _in_int8(b: Builder, step: MatMul) -> None:
     macros, packed = _macros(step.b), b.once(_packed, step.b, step.a.shape[-1])
-    a = b.once(_quantized_rows, as_rows(b, step.a, step.target), macros)
+    a = b.once(quantized_rows, as_rows(b, step.a, step.target), macros)
     b.emit(Gemm.packed("nbits/nbits_int8_gemm.c", step.target, a, packed, macros))
 
 
@@ -75,7 +76,7 @@ ROWS = (
         MatMul,
         a=[DType.FLOAT32],
         b=_FORMATS,
-        applies=lambda b, step: step.may_quantize,
+        applies=lambda b, step: step.may_quantize or b.target.multiplies_in_int8,
         emit=_in_int8,
         gain=lambda b, step: (
             sym.hint(step.multiplications) * (_GAIN if b.target.has_avx2 else -_LOSS)

@@ -8,6 +8,7 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.steps import Step
 from omep.compilers.embedded.selection import (
     attention,
+    dynamic_int8,
     float_conv,
     float_gemm,
     integer_conv,
@@ -19,6 +20,7 @@ from omep.compilers.embedded.selection import (
 from omep.compilers.embedded.selection.kernel import Kernel
 
 KERNEL_TABLE: tuple[Kernel[Any], ...] = (
+    *dynamic_int8.ROWS,
     float_gemm.BF16,
     matmul_loops.UNROLLED,
     *float_gemm.ROWS,

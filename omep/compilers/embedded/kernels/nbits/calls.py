@@ -33,3 +33,12 @@ class QuantizeRows(Call):
     k: Size
     a: Tensor
     lda: Size
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizeWeights(Call):
+    header = "nbits/quantize_weights.h"
+
+    to: Out
+    from_: Tensor
+    blocks: int

@@ -5,11 +5,22 @@
  * both of the type SCALE: f32, f16 or bf16.
  * Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
  *
+ * With SIGNED_B, which is for floats that omep itself has quantized, the sides change roles: B is
+ * signed and has the sums of its values in place of zero points, and A is unsigned and has its zero
+ * point in place of the sum.
+ *
  * This folder's files are templates, built with BITS, BLOCK, HAS_ZERO and SCALE defined. */
 #ifndef OMEP_NBITS_LAYOUT_H
 #define OMEP_NBITS_LAYOUT_H
 
 #include "gemm/gemm.h"
+
+#ifndef SIGNED_B
+#define SIGNED_B 0
+#endif
+
+/* Below this the inverse of a scale would overflow, and a block is as good as zeros. */
+#define SMALLEST_EXTENT 0x1p-118f
 
 #define VALUES_PER_WORD (32 / BITS)
 #define VALUE_WORDS (BLOCK / VALUES_PER_WORD)

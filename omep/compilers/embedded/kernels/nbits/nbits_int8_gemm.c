@@ -2,7 +2,8 @@
  * and then scaled and added in float32.
  *
  * Without VNNI the sums are int16. A run of eight steps of 4-bit values always fits that, so 8-bit
- * values are taken in two passes, one for each half. */
+ * values are taken in two passes, one for each half. A SIGNED_B has no pair that saturates, and
+ * is summed in int32 straight away. */
 #include "nbits/layout.h"
 #include "simd/dots.h"
 
@@ -12,10 +13,13 @@
 #define RUNS (BLOCK / 4 / RUN_STEPS)
 
 #ifdef VNNI
-enum { HAS_VNNI = 1, PASSES = 1 };
+#define SUMS_IN_INT32 1
+#define DOT dot_bytes
 #else
-enum { HAS_VNNI = 0, PASSES = BITS / 4 };
+#define SUMS_IN_INT32 SIGNED_B
+#define DOT dot_bytes_saturating
 #endif
+#define PASSES (SUMS_IN_INT32 ? 1 : BITS / 4)
 
 /* A tile of one row spans STREAMS panels. */
 typedef vi32 tile_sums[TILE_ROWS * TILE_VECTORS];
@@ -38,7 +42,7 @@ INLINE const weight_block *block_of(const tile *t, int v) {
 INLINE vi32 weights_at(const tile *t, int v, int run, int step, int pass) {
   const int32_t *from = block_of(t, v)->values[run * VALUE_WORDS / RUNS + step * BITS / 8];
   vi32 word = load_i32(from + v % TILE_VECTORS * LANES, LANES);
-  if (BITS == 8 && HAS_VNNI) return word;
+  if (BITS == 8 && SUMS_IN_INT32) return word;
   if (BITS == 4 ? step % 2 : pass) word >>= 4;
 #if defined(IS_NATIVE_X86) && LANES == 8
   /* A tall tile has no register left for the mask. */
@@ -69,7 +73,7 @@ INLINE void multiply_run(tile_sums sums, const tile *t, int run, int pass) {
         if (row == 0) weights[v] = weights_at(t, v, run, step, pass);
         if (t->vectors > TILE_VECTORS && pass == 0) prefetch_share(t, v, run, step);
         vi32 sum = sums[row * t->vectors + v];
-        if (HAS_VNNI) sum = dot_bytes(sum, weights[v], four);
+        if (SUMS_IN_INT32) sum = SIGNED_B ? DOT(sum, four, weights[v]) : DOT(sum, weights[v], four);
         else if (step == 0) sum = pairs_of_bytes(weights[v], four);
         else sum = (vi32)((vpairs)sum + (vpairs)pairs_of_bytes(weights[v], four));
         PIN(sum);
@@ -87,7 +91,7 @@ INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int
     const vf32 zeros = HAS_ZERO && takes_zero ? LOAD_SCALES(b->zeros[0] + column) : 1.f;
     UNROLL for (int row = 0, i = v; row < t->rows; row++, i += t->vectors) {
       const activation_block *a = t->a[row] + t->a_offset;
-      vf32 dot = CONVERT(HAS_VNNI ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
+      vf32 dot = CONVERT(SUMS_IN_INT32 ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
       if (takes_zero) dot = HAS_ZERO ? dot - a->sum * zeros : dot - a->sum;
       vf32 total = totals[i] + dot * (a->scale * scales);
       PIN(total);
@@ -101,12 +105,12 @@ INLINE void multiply_block(tile_totals totals, const tile *t) {
   ROLLED for (int run = 0; run < RUNS; run++) {
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       multiply_run(sums, t, run, pass);
-      if (HAS_VNNI) continue;
+      if (SUMS_IN_INT32) continue;
       if (run == 0 && pass == 0) add_to_totals(totals, sums, t, pass, true);
       else add_to_totals(totals, sums, t, pass, false);
     }
   }
-  if (HAS_VNNI) add_to_totals(totals, sums, t, 0, true);
+  if (SUMS_IN_INT32) add_to_totals(totals, sums, t, 0, true);
 }
 
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {

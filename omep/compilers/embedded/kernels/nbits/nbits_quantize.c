@@ -8,17 +8,17 @@
 #define PART 16
 typedef float floats __attribute__((ext_vector_type(PART), aligned(4)));
 typedef int32_t ints __attribute__((ext_vector_type(PART)));
+typedef uint32_t naturals __attribute__((ext_vector_type(PART)));
 typedef int8_t bytes __attribute__((ext_vector_type(PART), aligned(1)));
 
-INLINE void quantize_block(activation_block *to, const floats *from) {
+INLINE void quantize_signed(activation_block *to, const floats *from) {
   /* The bits of magnitudes are in their order, with NaN highest. */
   ints magnitudes = 0, sums = 0;
   for (int i = 0; i < BLOCK / PART; i++) {
     magnitudes = __builtin_elementwise_max(magnitudes, (ints)from[i] & INT32_MAX);
   }
   const float largest = __builtin_bit_cast(float, __builtin_reduce_max(magnitudes));
-  /* Below this the inverse would overflow, and the block is as good as zeros. */
-  const float inverse = largest > 0x1p-120f ? 127.f / largest : 0.f;
+  const float inverse = largest > SMALLEST_EXTENT ? 127.f / largest : 0.f;
   for (int i = 0; i < BLOCK / PART; i++) {
     const floats scaled = from[i] * inverse;
     const ints whole = (ints)(scaled + ROUNDER) - (ints)(floats)ROUNDER;
@@ -28,6 +28,28 @@ INLINE void quantize_block(activation_block *to, const floats *from) {
   }
   to->scale = largest / 127.f;
   to->sum = __builtin_reduce_add(sums) * (HAS_ZERO ? 1 : MIDDLE);
+}
+
+/* Over the block's own range, which is widened to hold 0 exactly. */
+INLINE void quantize_unsigned(activation_block *to, const floats *from) {
+  /* As integers, the highest float has the highest signed bits, and the lowest the highest unsigned
+   * ones. Either way a NaN wins. */
+  ints above = 0;
+  naturals below = 0x80000000u;
+  for (int i = 0; i < BLOCK / PART; i++) {
+    above = __builtin_elementwise_max(above, (ints)from[i]);
+    below = __builtin_elementwise_max(below, (naturals)from[i]);
+  }
+  const float high = __builtin_bit_cast(float, __builtin_reduce_max(above));
+  const float low = __builtin_bit_cast(float, __builtin_reduce_max(below));
+  /* One step is spare, since the zero point and the values may both round up. */
+  const float scale = high * (1 / 254.f) - low * (1 / 254.f);
+  const float inverse = scale > SMALLEST_EXTENT / 127 ? 1 / scale : 0.f;
+  const float shifted_zero = ROUNDER - low * inverse;
+  for (int i = 0; i < BLOCK / PART; i++) {
+    ((bytes *)to->values)[i] = CONVERT((ints)(from[i] * inverse + shifted_zero), bytes);
+  }
+  to->scale = scale, to->sum = shifted_zero - ROUNDER;
 }
 
 static void quantize_rows(const void *context, int64_t unit) {
@@ -42,7 +64,8 @@ static void quantize_rows(const void *context, int64_t unit) {
         __builtin_memset(last, 0, sizeof last);
         from = __builtin_memcpy(last, from, left * sizeof *from);
       }
-      quantize_block(to++, (const floats *)from);
+      if (SIGNED_B) quantize_unsigned(to++, (const floats *)from);
+      else quantize_signed(to++, (const floats *)from);
     }
   }
 }

@@ -1,5 +1,5 @@
-/* Quantizes the rows of A to 8 bits as ORT does for MatMulNBits: each block by its own largest
- * magnitude. nbits/layout.h describes the result. */
+/* Quantizes the rows of A to 8 bits, each block by its own range: without SIGNED_B, exactly as ORT
+ * does for MatMulNBits. nbits/layout.h describes the result. */
 #ifndef OMEP_NBITS_QUANTIZE_H
 #define OMEP_NBITS_QUANTIZE_H
 
