@@ -24,9 +24,11 @@ class Update(Step):
     starts: Tensor
     #: Whether a copy has zeros after the new rows. The base then needs only the rows before them.
     truncates: bool = False
+    #: If it truncates, for each sequence how many rows then leave at the front, old or new.
+    evicted: Tensor | None = None
 
     def sources(self) -> tuple[Tensor, ...]:
-        return (self.base, self.value, self.starts)
+        return (self.base, self.value, self.starts, *([self.evicted] if self.evicted else []))
 
     def targets(self) -> tuple[Tensor, ...]:
         return (self.target,)

@@ -119,6 +119,7 @@ def _update(b: Builder, step: Update) -> None:
             head_stride=value.strides[1] * width,
             row_stride=value.strides[2] * width,
             starts=b.dense(step.starts),
+            evicted=step.evicted and b.dense(step.evicted),
             truncates=step.truncates,
         )
     )

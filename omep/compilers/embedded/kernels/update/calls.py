@@ -27,4 +27,5 @@ class UpdateCall(InPlaceCall):
     head_stride: Size = 0
     row_stride: Size = 0
     starts: Tensor | None = None
+    evicted: Tensor | None = None
     truncates: bool = False

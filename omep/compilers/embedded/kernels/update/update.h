@@ -12,7 +12,7 @@ typedef struct {
   /* The value's strides in bytes. */
   int64_t sequence_stride, head_stride, row_stride;
   /* Null for zeros. */
-  const int64_t *starts;
+  const int64_t *starts, *evicted;
   bool truncates;
   /* The input that `to` may be. The kernel itself only compares the pointers. */
   int64_t overwrites;

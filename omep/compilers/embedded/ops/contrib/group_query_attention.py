@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
-from omep.compilers.embedded.ir.tensor import Tensor, empty, position, replaced
-from omep.compilers.embedded.ir.update import Update
+from omep.compilers.embedded.ir.attention import Attention
+from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
+from omep.compilers.embedded.ops.contrib.sliding_cache import Keys, slide
 from omep.compilers.embedded.ops.nn.attention import (
     attention_of,
+    by_head,
     emit_attention,
     join_heads,
     require_sizes,
     split_heads,
     with_score_mod,
 )
+from omep.compilers.embedded.ops.nn.cache import updated
 from omep.compilers.embedded.ops.nn.rotary import rotate, rows_at
 from omep.compilers.embedded.ops.registry import MICROSOFT, Operation, Reads, operator
 from omep.compilers.embedded.selection.table import emit_for_kernel
@@ -36,6 +39,7 @@ class _Lengths:
     #: For each sequence: its keys, and the position of its first query.
     keys: Tensor
     starts: Tensor
+    shortest: Size
     longest: Size
 
 
@@ -57,7 +61,7 @@ def _lengths(b: Builder, seqlens: Tensor, total_input: Tensor, batch: Size, new:
     message = "seqlens_k has {}, which is less than {}"
     b.require(1 - sym.less(shortest, least), message, shortest - 1, least - 1, argument=True)
     starts = b.dense(keys.map("sub", from_size(new)).map("mul", from_size(1 - is_prompt)))
-    return _Lengths(total, is_prompt, keys, starts, longest)
+    return _Lengths(total, is_prompt, keys, starts, shortest, longest)
 
 
 def _positions(b: Builder, ids: Tensor | None, lengths: _Lengths, new: Size) -> Tensor:
@@ -125,34 +129,71 @@ def _queries_keys_values(b: Builder, op: Operation, lengths: _Lengths) -> list[T
     return [*turned, v]
 
 
-def _presents(b: Builder, op: Operation, lengths: _Lengths, k: Tensor, v: Tensor) -> list[Tensor]:
-    has_past = op.optional(_PAST_KEY) is not None or op.optional(_PAST_VALUE) is not None
-    if has_past and op[_PAST_KEY].rank != 4:
+def _pasts(b: Builder, op: Operation, new: Tensor) -> list[Tensor]:
+    if op.optional(_PAST_KEY) is None and op.optional(_PAST_VALUE) is None:
+        return []
+    if op[_PAST_KEY].rank != 4:
         raise UnsupportedError("the past has not four axes")
-    past, new, total = op[_PAST_KEY].shape[2] if has_past else 0, k.shape[2], lengths.total
+    shape = replaced(new.shape, 2, op[_PAST_KEY].shape[2])
+    return [require_sizes(b, op[at], shape, "the past") for at in (_PAST_KEY, _PAST_VALUE)]
+
+
+def _appended(b: Builder, op: Operation, lengths: _Lengths, k: Tensor, v: Tensor) -> Keys:
+    pasts = _pasts(b, op, k)
+    past, new, total = pasts[0].shape[2] if pasts else 0, k.shape[2], lengths.total
     rows = sym.maximum(total, past)
     # Either the cache has room for all the tokens, or it grows by the new ones.
     fits = sym.either(sym.equal(rows, past), sym.equal(rows, past + new))
     message = "total_sequence_length {} fits neither a past of {} nor that and {} new tokens"
     b.require(fits, message, total, past, new, argument=True)
-    message = "seqlens_k has {}, which is beyond a cache of {}"
-    b.require(
-        1 - sym.less(rows, lengths.longest), message, lengths.longest - 1, rows, argument=True
-    )
-    if not has_past:
-        return [b.dense(k), b.dense(v)]
+    message, last = "seqlens_k has {}, which is beyond a cache of {}", lengths.longest - 1
+    b.require(sym.less(last, rows), message, last, rows, argument=True)
 
     starts = lengths.starts
     if new != op[0].shape[1]:
         is_reader = from_size(sym.equal(new, 0), DType.BOOL)
         starts = Tensor(starts.shape, compute("where", is_reader, lengths.keys.expr, starts.expr))
-    presents = []
-    for given, x in ((op[_PAST_KEY], k), (op[_PAST_VALUE], v)):
-        base = require_sizes(b, given, replaced(x.shape, 2, past), "the past")
-        present, value = empty(base.dtype, replaced(x.shape, 2, rows)), cast(x.expr, base.dtype)
-        emit_for_kernel(b, Update(present, base, Tensor(x.shape, value), starts, truncates=True))
-        presents.append(present)
-    return presents
+    if pasts:
+        k, v = (updated(b, *pair, starts, rows) for pair in zip(pasts, (k, v), strict=True))
+    return Keys(k.shape[0], b.dense(k), b.dense(v), lengths.starts, lengths.keys)
+
+
+def _slid(b: Builder, op: Operation, lengths: _Lengths, k: Tensor, v: Tensor) -> tuple[Keys, Keys]:
+    new, window = op[0].shape[1], op.attribute("local_window_size", -1)
+    if window <= 0 or op.optional(_PAST_KEY) is None or op.optional(_BIAS) is not None:
+        raise UnsupportedError("a sliding cache needs a window and a past, and no attention_bias")
+    k, v = (require_sizes(b, x, replaced(x.shape, 2, new), "the key") for x in (k, v))
+    message = "seqlens_k has {}, too few for {} new tokens"
+    fits = 1 - sym.less(lengths.shortest, new)
+    b.require(fits, message, lengths.shortest - 1, new, argument=True)
+    return slide(b, _pasts(b, op, k), [k, v], lengths.keys, window)
+
+
+def _attention(b: Builder, op: Operation, lengths: _Lengths, q: Tensor, keys: Keys) -> Attention:
+    k, v, biases = keys.k, keys.v, []
+    if (bias := op.optional(_BIAS)) is not None:
+        shape = (*bias.shape[:2], q.shape[2], lengths.total)
+        biases.append(b.in_memory(require_sizes(b, bias, shape, "attention_bias")))
+        message, last = "seqlens_k has {}, which is beyond attention_bias", lengths.longest - 1
+        b.require(sym.less(last, lengths.total), message, last, argument=True)
+        k, v = (x.sliced(2, 0, lengths.total) for x in (k, v))
+    sinks = op.optional(_SINKS)
+    if sinks is None and op.attribute("smooth_softmax", 0) == 1:
+        sinks = Tensor(q.shape[1:2], constant(DType.FLOAT32, 0))
+    window, cap = op.attribute("local_window_size", -1), op.attribute("softcap", 0.0)
+    # ORT has two kernels, which differ in what padded and wholly masked queries give.
+    is_tiled = cap <= 0 and sinks is None and k.dtype == DType.FLOAT32
+    step = replace(
+        attention_of(b, q.sliced(0, 0, keys.sequences), k, v, op.attribute("scale")),
+        causal=bool(op.attribute("causal", 1)),
+        window=window if window > 0 else None,
+        clamps_window=window > 0 and not is_tiled,
+        query_starts=keys.starts,
+        key_lengths=keys.lengths,
+        sinks=sinks and require_sizes(b, sinks, q.shape[1:2], "head_sink"),
+        masked_is_zero=is_tiled,
+    )
+    return with_score_mod(b, step, *biases, cap=cap)
 
 
 def _require_supported(op: Operation) -> None:
@@ -163,8 +204,8 @@ def _require_supported(op: Operation) -> None:
         op.require_types(DType.FLOAT32, *HALVES, position=_PAST_KEY)
     if any(op.inputs[_SINKS + 1 :]) or op.attribute("kv_cache_bit_width", 0):
         raise UnsupportedError("a quantized cache, norms and query_seqlens are not supported")
-    if op.attribute("sliding_window_cache", 0) or op.attribute("qk_output", 0):
-        raise UnsupportedError("sliding_window_cache and qk_output are not supported")
+    if op.attribute("qk_output", 0):
+        raise UnsupportedError("qk_output is not supported")
     window = op.attribute("local_window_size", -1)
     if window == 0 or (window > 0 and not op.attribute("causal", 1)):
         raise UnsupportedError("the window is empty, or is not causal")
@@ -176,31 +217,15 @@ def lower_group_query_attention(b: Builder, op: Operation) -> list[Tensor]:
     batch, new, _ = op[0].shape
     lengths = b.once(_lengths, op[_SEQLENS], op[_TOTAL], batch, new)
     q, k, v = _queries_keys_values(b, op, lengths)
-    k, v = presents = _presents(b, op, lengths, k, v)
+    if not op.attribute("sliding_window_cache", 0):
+        present = _appended(b, op, lengths, k, v)
+        result = emit_attention(b, _attention(b, op, lengths, q, present))
+        return [join_heads(b, result), present.k, present.v]
 
-    biases = []
-    if (bias := op.optional(_BIAS)) is not None:
-        shape = (*bias.shape[:2], new, lengths.total)
-        biases.append(b.in_memory(require_sizes(b, bias, shape, "attention_bias")))
-        message = "seqlens_k has {}, which is beyond attention_bias"
-        fits = 1 - sym.less(lengths.total, lengths.longest)
-        b.require(fits, message, lengths.longest - 1, argument=True)
-        k, v = (x.sliced(2, 0, lengths.total) for x in (k, v))
-    sinks = op.optional(_SINKS)
-    if sinks is None and op.attribute("smooth_softmax", 0) == 1:
-        sinks = Tensor(q.shape[1:2], constant(DType.FLOAT32, 0))
-    window, cap = op.attribute("local_window_size", -1), op.attribute("softcap", 0.0)
-    # ORT has two kernels, which differ in what padded and wholly masked queries give.
-    is_tiled = cap <= 0 and sinks is None and k.dtype == DType.FLOAT32
-    step = replace(
-        attention_of(b, q, k, v, op.attribute("scale")),
-        causal=bool(op.attribute("causal", 1)),
-        window=window if window > 0 else None,
-        clamps_window=window > 0 and not is_tiled,
-        query_starts=lengths.starts,
-        key_lengths=lengths.keys,
-        sinks=sinks and require_sizes(b, sinks, q.shape[1:2], "head_sink"),
-        masked_is_zero=is_tiled,
-    )
-    step = with_score_mod(b, step, *biases, cap=cap)
-    return [join_heads(b, emit_attention(b, step)), *presents]
+    present, copy = _slid(b, op, lengths, k, v)
+    target = attention_of(b, q, k, v, None).target
+    for keys in (present, copy):
+        if keys.sequences != 0:
+            step = _attention(b, op, lengths, q, keys)
+            emit_for_kernel(b, replace(step, target=target.sliced(0, 0, keys.sequences)))
+    return [join_heads(b, by_head(b, target)), present.k, present.v]

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import from_size
+from omep.compilers.embedded.ir.arithmetic import cast, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ir.update import Update
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES
+from omep.graph.symbolic import Size
+
+
+def updated(
+    b: Builder, past: Tensor, new: Tensor, starts: Tensor, rows: Size, evicted: Tensor | None = None
+) -> Tensor:
+    """A cache of so many rows, in the past's type: its rows before the starts, and the new ones."""
+    present = empty(past.dtype, replaced(past.shape, 2, rows))
+    value = Tensor(new.shape, cast(new.expr, past.dtype))
+    emit_for_kernel(b, Update(present, past, value, starts, truncates=True, evicted=evicted))
+    return present
 
 
 @operator("TensorScatter", reads=Reads.MEMORY, accepts=HALVES)

@@ -132,33 +132,78 @@ def test_a_further_layer_adds_one_loop_and_three_calls():
     assert added == [1, 3, 0]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_shared_cache_gets_only_its_new_rows(dtype):
-    """Its unused rows hold NaN, which a copy would clear, and a kernel must not read."""
-    runs = [(20, 100, [20]), (1, 100, [21]), (50, 100, [71]), (1, 100, [72]), (3, 100, [30])]
-    whole = Model(Layer(runs, dtype)(4, 2, 16, packed=True, rotated=16))
-    _qkv, past_key, past_value, *_ = (x.name for x in whole.proto.graph.input)
+def generations(whole, shape, dtype=np.float32):
+    """Our outputs and ORT's for each run, with one buffer bound as each past and its present.
+
+    Its unused rows hold NaN, which a copy would clear, and a kernel must not read.
+    """
+    _, *pasts = (x.name for x in whole.proto.graph.input[:3])
     result, *presents = (x.name for x in whole.proto.graph.output)
 
-    def generate(session):
-        caches = [np.full((1, 2, 100, 16), NAN, dtype) for _ in presents]
+    def steps(session):
+        caches = [np.full(shape, NAN, dtype) for _ in presents]
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(cache) for cache in caches]
         for feed in whole.feeds():
             binding = session.io_binding()
-            for name in feed.keys() - {past_key, past_value}:
+            for name in feed.keys() - pasts:
                 binding.bind_cpu_input(name, feed[name])
             binding.bind_output(result)
-            for past, present, value in zip((past_key, past_value), presents, values, strict=True):
+            for past, present, value in zip(pasts, presents, values, strict=True):
                 binding.bind_ortvalue_input(past, value)
                 binding.bind_ortvalue_output(present, value)
             session.run_with_iobinding(binding)
             yield binding.copy_outputs_to_cpu()
 
-    sessions = on_this_cpu(whole.proto), ort_session(whole.proto)
-    for run, (got, wanted) in enumerate(zip(*map(generate, sessions), strict=True)):
+    return zip(steps(on_this_cpu(whole.proto)), steps(ort_session(whole.proto)), strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
+def test_a_shared_cache_gets_only_its_new_rows(dtype, tolerance):
+    runs = [(20, 100, [20]), (1, 100, [21]), (50, 100, [71]), (1, 100, [72]), (3, 100, [30])]
+    whole = Model(Layer(runs, dtype)(4, 2, 16, packed=True, rotated=16))
+    for run, (got, wanted) in enumerate(generations(whole, (1, 2, 100, 16), dtype)):
         assert np.isnan(got[1][:, :, 72:]).all()
         assert np.isfinite(got[0]).all()
-        whole.compare(got, wanted, run, 1e-5 if dtype == np.float32 else 4e-3)
+        whole.compare(got, wanted, run, tolerance)
+
+
+SLIDING = {"packed": True, "rotated": 16, "local_window_size": 5, "sliding_window_cache": 1}
+
+
+def in_use(outputs, lengths):
+    """Without the rows of a sliding cache that the operator leaves unspecified."""
+    result, *caches = outputs
+    capacity, window = caches[0].shape[2], SLIDING["local_window_size"]
+    held = [
+        n if n <= capacity else window + (n - window) % (capacity - window + 1) for n in lengths
+    ]
+    is_used = np.arange(capacity)[:, None] < np.reshape(held, (-1, 1, 1, 1))
+    return [result, *(np.where(is_used, cache, 0) for cache in caches)]
+
+
+@pytest.mark.parametrize("capacity", [5, 8])
+def test_a_shared_sliding_cache_evicts_in_place(capacity):
+    counts = [3, *[1] * 11, 2, 2, 2, 20, 1, 4]
+    runs = [(new, capacity, [end]) for new, end in zip(counts, np.cumsum(counts), strict=True)]
+    runs += [(30, capacity, [30]), (1, capacity, [31])]
+    whole = Model(Layer(runs)(4, 2, 16, **SLIDING))
+    for run, pair in enumerate(generations(whole, (1, 2, capacity, 16))):
+        assert run > 1 or np.isnan(pair[0][1][:, :, 4:]).all()
+        whole.compare(*(in_use(outputs, runs[run][2]) for outputs in pair), run, 1e-5)
+
+
+@pytest.mark.parametrize("size", [16, 272])
+def test_a_sliding_cache_that_is_copied(size):
+    runs = [(1, 7, [3, 8, 7, 500]), (4, 6, [4, 4]), (9, 6, [9, 9]), (3, 7, [7]), (3, 7, [9])]
+    whole = Model(Layer(runs)(2, 1, size, **SLIDING))
+    sessions = on_this_cpu(whole.proto), ort_session(whole.proto)
+    for run, feed in enumerate(whole.feeds()):
+        whole.compare(*(in_use(s.run(None, feed), runs[run][2]) for s in sessions), run, 1e-5)
+
+
+def test_bad_lengths_for_a_sliding_cache_raise():
+    runs = [(1, 5, [9]), (1, 4, [9]), (1, 5, [0]), (3, 5, [3, 2]), (1, 5, [721])]
+    check_errors(Layer(runs)(2, 1, 16, **SLIDING)[0])
 
 
 def test_bad_lengths_and_positions_raise():
