@@ -47,8 +47,8 @@ class _Notes:
             self.is_known = True
 
     def overlay(self, text: str) -> None:
-        """Genai has accepted the text, so its parts are of the right kinds."""
-        with contextlib.suppress(ValueError):
+        """It is for genai to say what is wrong with the text."""
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
             decoder = json.loads(text).get("model", {}).get("decoder", {})
             settings = decoder.get("session_options", {})
             self.file_name = decoder.get("filename", self.file_name)
@@ -85,16 +85,20 @@ def patch_genai(genai: Any) -> None:
 
     @functools.wraps(original)
     def create(model: Any, source: Any) -> None:
+        if isinstance(source, str):
+            (notes := _Notes()).load(source)
+        else:
+            notes = _notes.get(source, _Notes()) if isinstance(source, genai.Config) else _Notes()
+        unasked = takes_every_session() and notes.is_for_the_cpu
+        if not unasked and PROVIDER_NAME not in notes.providers:
+            original(model, source)
+            return
         config = genai.Config(source) if isinstance(source, str) else source
-        notes = _notes.get(config) if isinstance(config, genai.Config) else None
-        if notes and takes_every_session() and notes.is_for_the_cpu:
+        if unasked:
             config.clear_providers()
             config.append_provider(PROVIDER_NAME)
-        if notes and PROVIDER_NAME in notes.providers:
-            with HoldForks():
-                _open_model(genai, model, config, lambda: original(model, config))
-        else:
-            original(model, source)
+        with HoldForks():
+            _open_model(genai, model, config, lambda: original(model, config))
 
     create.patched_by_omep = True  # type: ignore[attr-defined]
     genai.Model.__init__ = create
