@@ -52,7 +52,7 @@ def profile(
         finally:
             path = Path(session.end_profiling())
         # The profiler does not escape the control characters of a name.
-        events = json.loads(path.read_text(errors="replace"), strict=False)
+        events = json.loads(path.read_text("utf-8", errors="replace"), strict=False)
     return session, _kernels(events)
 
 

@@ -42,6 +42,7 @@ def run_tool(
     *,
     label: str | None = None,
     has_children: bool = True,
+    if_orphaned: Sequence[str] = (),
 ) -> str:
     """Return what the tool printed. A failure raises, with the tool's own words."""
     label = label or Path(argv[0]).name
@@ -51,7 +52,8 @@ def run_tool(
         # Raised while the tool starts, it would lose the only handle that can stop the tool.
         with ctrl_c_deferred():
             try:
-                process = running.enter_context(child(argv, cwd, has_children=has_children))
+                tool = child(argv, cwd, has_children=has_children, if_orphaned=if_orphaned)
+                process = running.enter_context(tool)
             except OSError as error:
                 raise CompilerNotFoundError(f"cannot start {label}: {error}") from error
         output = _output(process, deadline)

@@ -13,7 +13,7 @@ from omep.partition.placement import (
     partition,
     weighs_costs,
 )
-from omep.planning.jobs import Builder, Failure, Job, PlannedRegion
+from omep.planning.jobs import Failure, Job, PlannedRegion, RegionBuilder
 
 _MOST_ATTEMPTS = 256
 _LEAST_BUDGET_SECONDS = 15.0
@@ -22,7 +22,7 @@ _LEAST_TIMEOUT_SECONDS = 20.0
 
 @dataclass
 class _Search:
-    builder: Builder
+    builder: RegionBuilder
     deadline: float
     attempts: int = 0
     pieces: list[PlannedRegion] = field(default_factory=list)
@@ -65,7 +65,10 @@ class _Search:
 
 
 def recover(
-    builder: Builder, survey: Survey, first: Partition, results: Sequence[PlannedRegion | Failure]
+    builder: RegionBuilder,
+    survey: Survey,
+    first: Partition,
+    results: Sequence[PlannedRegion | Failure],
 ) -> tuple[list[PlannedRegion], dict[int, str]]:
     """The regions that do compile, and the reason for every other node."""
     links, options = builder.links, builder.options

@@ -20,7 +20,7 @@ from omep.options import Options
 _SMALL_BYTES = 16 << 10
 
 
-class _Pickler(pickle.Pickler):
+class _RequestPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, zeros: Iterable[Array]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._zeros = set(map(id, zeros))
@@ -52,7 +52,9 @@ def pack_request(graph: Graph, options: Options, depth: int, *, with_weights: bo
     if zeros and fingerprint(blank).key == fingerprint(graph).key:
         graph = blank
     file = io.BytesIO()
-    _Pickler(file, zeros.values()).dump((graph, replace(options, on_error="fallback"), depth))
+    _RequestPickler(file, zeros.values()).dump(
+        (graph, replace(options, on_error="fallback"), depth)
+    )
     return file.getvalue()
 
 

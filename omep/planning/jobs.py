@@ -76,7 +76,7 @@ def compiler_faults(compiler: Compiler) -> Iterator[None]:
         raise CompileError(f"internal error in the {compiler.name} compiler ({words})") from error
 
 
-class Builder:
+class RegionBuilder:
     def __init__(
         self,
         links: Links,

@@ -21,7 +21,7 @@ from omep.partition.limits import graph_over_limit
 from omep.partition.lost_ranks import with_names
 from omep.planning import account, tuning
 from omep.planning.exclusions import spell_op_types
-from omep.planning.jobs import Builder, Failure, Job, PlannedRegion, compiler_faults
+from omep.planning.jobs import Failure, Job, PlannedRegion, RegionBuilder, compiler_faults
 from omep.planning.plan_cache import ENTRY_LOST, PlanStore, StoredPlan
 from omep.progress import progress
 from omep.report import NodeReport, RegionReport, Report, counted
@@ -170,7 +170,7 @@ class _Planner:
         self._compiler = compiler
         self._options = options
         self._store = PlanStore(cache, identity, compiler, options)
-        self._builder = Builder(self._links, graph.types, compiler, cache, options, load=load)
+        self._builder = RegionBuilder(self._links, graph.types, compiler, cache, options, load=load)
 
     def recall(self, *, may_compile: bool = True) -> Plan | None:
         stored = self._store.read()

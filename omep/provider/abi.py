@@ -16,7 +16,7 @@ REGION_ABI_VERSION = 2
 OK, INVALID_ARGUMENT, FAIL, NO_MEMORY, TERMINATED = range(5)
 
 
-class Tensor(ctypes.Structure):
+class RawTensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_int64))
 
 
@@ -39,16 +39,21 @@ class MappedFile(ctypes.Structure):
     _fields_ = (("start", c_void_p), ("bytes", c_size_t), ("is_held", c_bool))
 
 
-class Buffer(ctypes.Structure):
+class RawBytes(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("size", c_size_t), ("room", c_size_t))
 
 
 class Description(ctypes.Structure):
-    _fields_ = (("numbers", Buffer), ("names", Buffer), ("bytes", Buffer), ("error", c_void_p))
+    _fields_ = (
+        ("numbers", RawBytes),
+        ("names", RawBytes),
+        ("bytes", RawBytes),
+        ("error", c_void_p),
+    )
 
 
 Slot = POINTER(c_void_p)
-HostRun = CFUNCTYPE(None, c_void_p, POINTER(Tensor), POINTER(c_int))
+HostRun = CFUNCTYPE(None, c_void_p, POINTER(RawTensor), POINTER(c_int))
 Open = CFUNCTYPE(None, Slot, c_void_p, c_void_p)
 Claim = CFUNCTYPE(None, Slot, c_void_p, c_void_p, c_void_p)
 Accept = CFUNCTYPE(None, Slot, c_void_p, c_void_p, c_void_p, Slot, Slot)
@@ -126,7 +131,7 @@ def view_array(address: int | None, dtype: np.dtype[Any], shape: Sequence[int]) 
     return np.frombuffer(view_memory(address, size), dtype).reshape(shape)
 
 
-def view_tensor(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
+def view_tensor(tensor: RawTensor, dtype: np.dtype[Any]) -> Array:
     return view_array(tensor.data, dtype, tensor.shape[: tensor.rank] if tensor.rank else ())
 
 

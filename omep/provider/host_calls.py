@@ -16,7 +16,7 @@ from omep.provider import abi
 
 
 @dataclass(frozen=True)
-class Call:
+class RegionCall:
     """One run of a region. Its arrays are read-only views that die when it returns."""
 
     shim: ctypes.CDLL
@@ -26,7 +26,7 @@ class Call:
 
     def run_compiled(self) -> list[Array]:
         """What the region's library makes of the inputs."""
-        outputs = (abi.Tensor * len(self.output_types))()
+        outputs = (abi.RawTensor * len(self.output_types))()
         status = self.shim.omep_run_captured(self.runtime, outputs)
         if status in (abi.NO_MEMORY, abi.TERMINATED):
             raise MemoryError  # The cause is recorded, and the first one counts.
@@ -37,7 +37,7 @@ class Call:
         return [abi.view_tensor(tensor, dtype.numpy) for tensor, dtype in pairs]
 
 
-Handler = Callable[[Call], Sequence[Array]]
+Handler = Callable[[RegionCall], Sequence[Array]]
 
 
 def plain_handler(function: HostCall) -> Handler:
@@ -57,7 +57,7 @@ def as_c_function(
         runtime = abi.Runtime.from_address(address)
         try:
             inputs = [abi.view_tensor(tensors[i], dtype) for i, dtype in enumerate(dtypes)]
-            outputs = handler(Call(shim, address, inputs, output_types))
+            outputs = handler(RegionCall(shim, address, inputs, output_types))
             status[0] = _deliver(runtime, outputs, output_types)
         except KeyboardInterrupt:
             return  # The shim sees that the status is unwritten, and raises it again.

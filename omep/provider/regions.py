@@ -38,7 +38,7 @@ class Region:
         dense = [np.asarray(weight, order="C") for weight in weights]
         shapes = [abi.array_of(ctypes.c_int64, weight.shape) for weight in dense]
         tensors = [
-            abi.Tensor(weight.ctypes.data, shape, weight.ndim)
+            abi.RawTensor(weight.ctypes.data, shape, weight.ndim)
             for weight, shape in zip(dense, shapes, strict=True)
         ]
         mappings = list(dict.fromkeys(filter(None, map(mapping_of, dense))))
@@ -47,7 +47,7 @@ class Region:
             self.address,
             library.omep_region_prepare,
             library.omep_region_run,
-            abi.array_of(abi.Tensor, tensors),
+            abi.array_of(abi.RawTensor, tensors),
             abi.array_of(ctypes.c_size_t, [weight.itemsize for weight in dense]),
             len(dense),
             files,

@@ -19,7 +19,7 @@ from omep.errors import OmepWarning
 from omep.graph.links import bodies
 from omep.graph.model import Array, Graph
 from omep.graph.onnx_io import to_model
-from omep.provider.host_calls import Call
+from omep.provider.host_calls import RegionCall
 
 RANDOM_OPS = frozenset(
     {
@@ -127,7 +127,7 @@ class Verifier:
             functools.partial(observer, _with_own_constants(graph)) if observer else None
         )
 
-    def __call__(self, call: Call) -> Sequence[Array]:
+    def __call__(self, call: RegionCall) -> Sequence[Array]:
         reference = self._reference
         if reference is None:
             return self._host_call(call.inputs) if self._host_call else call.run_compiled()

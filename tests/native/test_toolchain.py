@@ -95,10 +95,14 @@ def ends_soon(pid_file):
         except OSError:
             return False
 
+    return soon(lambda: not is_running())
+
+
+def soon(condition):
     deadline = time.monotonic() + 30
-    while is_running() and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
-    return not is_running()
+    return condition()
 
 
 def test_a_timeout_ends_the_tools_children_too(tmp_path):
@@ -115,11 +119,16 @@ def test_a_tool_ends_with_the_process_that_ran_it(tmp_path, ending, tool):
     code = """
         import sys
         from omep.native.process import run_tool
-        run_tool(["sh", "-c", sys.argv[1]], 600, sys.argv[2], has_children="&" in sys.argv[1])
+        script, folder = sys.argv[1:]
+        last = ["touch", f"{folder}/cleaned up"]
+        run_tool(["true"], 600, if_orphaned=["touch", f"{folder}/never"])
+        run_tool(["sh", "-c", script], 600, folder, has_children="&" in script, if_orphaned=last)
     """
     script = tool % f"sleep 0.3; kill -{ending} $PPID"
     finish(start_python(code, script, tmp_path), -getattr(signal, f"SIG{ending}"))
     assert ends_soon(tmp_path / "pid")
+    assert soon((tmp_path / "cleaned up").exists)
+    assert not (tmp_path / "never").exists()
 
 
 def test_compile_jobs_stay_within_the_cpus_that_the_process_may_use():

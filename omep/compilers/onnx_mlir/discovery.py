@@ -111,12 +111,13 @@ class ContainerImage(Installation):
             mount = f"--mount=type=bind,{source},target={_CONTAINER_FOLDER}"
             command += [mount + ",relabel=private" * is_podman, f"--workdir={_CONTAINER_FOLDER}"]
         command += [f"--entrypoint={self.program}", self.image, *arguments]
+        # Killing the engine's client leaves the container running.
+        removal = [str(self.engine), "rm", "--force", name]
         try:
-            return run_tool(command, timeout, label=f"{_PROGRAM} in {self.engine.name}")
+            label = f"{_PROGRAM} in {self.engine.name}"
+            return run_tool(command, timeout, label=label, if_orphaned=removal)
         except BaseException:
-            # Killing the engine's client leaves the container running.
             with contextlib.suppress(OSError, subprocess.SubprocessError):
-                removal = [str(self.engine), "rm", "--force", name]
                 subprocess.run(removal, capture_output=True, timeout=_REMOVAL_SECONDS, check=False)
             raise
 

@@ -9,8 +9,9 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-#: Reads a process's id, and kills it when the pipe closes, as it does however this process ends.
-_WATCHDOG = ("/bin/sh", "-c", 'read -r target && { read -r _; kill -s KILL -- "$target"; }')
+#: Reads a process's id. When the pipe closes, as it does however this process ends, it kills that
+#: one, and then runs its own arguments as a command.
+_WATCHDOG = 'read -r target && { read -r _; kill -s KILL -- "$target"; "$@"; }'
 
 
 @contextlib.contextmanager
@@ -20,10 +21,14 @@ def child(
     env: Mapping[str, str] | None = None,
     *,
     has_children: bool,
+    if_orphaned: Sequence[str] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A process whose output and errors come through one pipe."""
+    """A process whose output and errors come through one pipe.
+
+    The command ``if_orphaned`` runs if this process dies within the block.
+    """
     with (
-        _watchdog() as watchdog,
+        _watchdog(if_orphaned) as watchdog,
         subprocess.Popen(
             argv,
             cwd=cwd,
@@ -54,12 +59,12 @@ def lower_priority() -> None:
 
 
 @contextlib.contextmanager
-def _watchdog() -> Iterator[subprocess.Popen[bytes] | None]:
+def _watchdog(command: Sequence[str]) -> Iterator[subprocess.Popen[bytes] | None]:
     """SIGTERM and SIGKILL run no clean-up in Python, so another process must do it."""
-    quiet = subprocess.DEVNULL
+    argv, quiet = ["/bin/sh", "-c", _WATCHDOG, "omep-watchdog", *command], subprocess.DEVNULL
     try:
         watchdog = subprocess.Popen(
-            _WATCHDOG, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+            argv, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
         )
     except FileNotFoundError:  # A minimal container has no shell, and ends its processes itself.
         watchdog = None

@@ -116,11 +116,13 @@ def _write(graph: ExportedGraph, folder: Path) -> None:
     for index, model in enumerate(graph.models):
         (folder / f"{index}.onnx").write_bytes(model.content)
     models = [[model.inputs, model.outputs, model.rewrites] for model in graph.models]
-    (folder / _INDEX).write_text(json.dumps({"refusals": graph.refusals, "models": models}))
+    (folder / _INDEX).write_text(
+        json.dumps({"refusals": graph.refusals, "models": models}), "utf-8"
+    )
 
 
 def _read(folder: Path) -> ExportedGraph:
-    index = json.loads((folder / _INDEX).read_text())
+    index = json.loads((folder / _INDEX).read_bytes())
     return ExportedGraph(
         {int(position): reason for position, reason in index["refusals"].items()},
         [
