@@ -58,12 +58,15 @@ def residual_block():
         abs(random(136)) / 9000,
         np.zeros(136, np.int8),
     )
-    x = fed(integers(np.uint8, 2, 136, 9, 7), integers(np.uint8, 1, 136, 1, 3))
+    # Channels last, as between the layers of a network.
+    pixels = fed(integers(np.uint8, 2, 9, 7, 136), integers(np.uint8, 1, 1, 3, 136))
+    x = op("Transpose", pixels, perm=[0, 3, 1, 2])
     # ORT gives each reader a DequantizeLinear of its own.
     x, skip = (op("DequantizeLinear", x, number(0.0213), number(120, np.uint8)) for _ in range(2))
     y = op("Conv", x, op("DequantizeLinear", *filters, axis=0), random(136), pads=[1] * 4)
     total = op("Add", through_bytes(y, 0.0231, 130), skip)
-    return op("QuantizeLinear", total, number(0.0413), number(125, np.uint8))
+    result = op("QuantizeLinear", total, number(0.0413), number(125, np.uint8))
+    return op("Transpose", result, perm=[0, 2, 3, 1])
 
 
 def test_a_residual_block_agrees_with_ort(machine):
