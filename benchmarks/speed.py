@@ -11,6 +11,7 @@ from benchmarks.models import obtain
 from benchmarks.peak import model_multiply_adds, peak_multiply_adds
 from omep.analysis.baseline import Baseline
 from omep.analysis.timing import race
+from omep.options import parse_options
 
 #: One rounding that falls the other way changes all that follows in a quantized model, so equally
 #: good engines lie at slightly different distances from the float model.
@@ -23,17 +24,22 @@ def _distance(got, want):
 
 
 def _judge(row, folder, setup, engines):
-    """For each engine, its error and whether that is allowed."""
-    feeds = row.feeds()
+    """For each engine, the measures of its error and whether that is allowed."""
+    feeds, precision = row.feeds(), parse_options(setup.options).precision
     answers = {name: [np.array(one) for one in e.run(feeds)] for name, e in engines.items()}
-    if row.float_model is None:
-        precision = setup.options.get("precision", "fp32")
-        baseline = Baseline(obtain(row.model, folder), engines["ort"].session, feeds, precision)
-        verdicts = {name: baseline.judge(got) for name, got in answers.items()}
-        return {name: (one.error, not one.difference) for name, one in verdicts.items()}
-    exact = open_engine("ort", obtain(row.float_model, folder), setup).run(feeds)
-    errors = {name: _distance(got, exact) for name, got in answers.items()}
-    return {name: (e, e <= ROUNDING_MARGIN * errors["ort"]) for name, e in errors.items()}
+    if row.float_model and precision == "fp32":
+        exact = open_engine("ort", obtain(row.float_model, folder), setup).run(feeds)
+        errors = {name: _distance(got, exact) for name, got in answers.items()}
+        most = ROUNDING_MARGIN * errors["ort"]
+        return {name: {"error": error, "right": error <= most} for name, error in errors.items()}
+    baseline = Baseline(obtain(row.model, folder), engines["ort"].session, feeds, precision)
+    results = {}
+    for name, got in answers.items():
+        verdict = baseline.judge(got)
+        results[name] = {"error": verdict.error, "right": not verdict.difference}
+        if precision != "fp32":
+            results[name]["cosine"] = verdict.cosine
+    return results
 
 
 def _open_engines(names, path, setup):
@@ -64,8 +70,7 @@ def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
         results[name] = {
             "seconds": timing.seconds,
             "speedup": asdict(timing.speedup_over(timings["ort"])),
-            "error": verdicts[name][0],
-            "right": verdicts[name][1],
+            **verdicts[name],
             "placement": engines[name].placement,
         }
         if with_peak:

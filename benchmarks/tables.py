@@ -51,7 +51,9 @@ def _onnx_table(by_row):
         for row, result in in_order(by_row, Row)
     ]
     means = [geometric_mean(by_row, engine) for engine in ("omep", "openvino")]
-    rows.append(["geometric mean", "", "", *(f"{m:.2f}×" if m else "" for m in means), "", ""])
+    partial = len({tuple(result) for _, result in in_order(by_row, Row)}) > 1
+    title = "geometric mean" + " of the rows that all ran" * partial
+    rows.append([title, "", "", *(f"{m:.2f}×" if m else "" for m in means), "", ""])
     return _table(header, rows)
 
 
@@ -79,6 +81,8 @@ def speed_tables(threads, by_row):
 def _error(row, result):
     if "omep" not in result:
         return ""
+    if cosine := result["omep"].get("cosine"):
+        return f"cosine {cosine:.4f}"
     if row.float_model:
         return f"{result['omep']['error']:.3g} from float (ORT: {result['ort']['error']:.3g})"
     return f"{result['omep']['error']:.0e}"

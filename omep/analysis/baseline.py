@@ -12,7 +12,13 @@ from omep.analysis.generation import LanguageModel, longest_prompt, made_up_prom
 from omep.analysis.inputs import InputRequest, choose_feeds
 from omep.analysis.model_files import GenaiConfig, read_model
 from omep.analysis.models import Model
-from omep.comparison.measures import differs_between_runs, disagreement, relative_error
+from omep.comparison.measures import (
+    differs_between_runs,
+    disagreement,
+    relative_error,
+    top1_agreement,
+    worst_cosine,
+)
 from omep.comparison.rounding import Referee
 from omep.graph.model import Array
 
@@ -26,6 +32,8 @@ class Verdict:
     error: float | None
     #: How the answers are wrong, if they are.
     difference: str | None
+    cosine: float | None = None
+    top1_agreement: float | None = None
 
 
 def _verdict(
@@ -37,10 +45,15 @@ def _verdict(
     """A ``tolerance`` takes the place of the usual rules."""
     error = relative_error(actual, expected)
     if tolerance:
-        past = f"the error is past the tolerance of {tolerance:g}"
-        return Verdict(error, past if error > tolerance else None)
-    # Most answers pass the strictest rule, and then the model need not be read.
-    return Verdict(error, disagreement(actual, expected) and ask_referee())
+        difference = (
+            f"the error is past the tolerance of {tolerance:g}" if error > tolerance else None
+        )
+    else:
+        # Most answers pass the strictest rule, and then the model need not be read.
+        difference = disagreement(actual, expected) and ask_referee()
+    return Verdict(
+        error, difference, worst_cosine(actual, expected), top1_agreement(actual, expected)
+    )
 
 
 def _referee_of(path: Path, precision: str) -> Referee:

@@ -1,6 +1,7 @@
 """Time a model on ONNX Runtime and on omep, in turns, and compare their answers.
 
 For a folder of onnxruntime-genai, it gives the tokens a second of a prompt and of generation.
+With --precision all, it measures each precision and prints one table.
 """
 
 from __future__ import annotations
@@ -11,10 +12,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from omep.analysis.timing import Timing, format_time, race
+from omep.analysis.timing import Speedup, Timing, format_time, race
 from omep.cli import arguments
 from omep.errors import InputError
-from omep.options import parse_options
+from omep.options import OPTION_TABLE, parse_options
 from omep.progress import progress
 from omep.report import Report, counted, format_table, printable
 
@@ -25,10 +26,12 @@ if TYPE_CHECKING:
 
 HELP = "time a model on ONNX Runtime and on omep"
 EXAMPLE = """omep bench hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8
+omep bench model.onnx --precision all
 omep bench genai-folder --prompt-tokens 512"""
 
 _TITLES = {"ort": "ONNX Runtime", "omep": "omep"}
 _PROMPT_TOKENS = 128
+_PRECISIONS = next(option.choices for option in OPTION_TABLE if option.name == "precision")
 _Engine = TypeVar("_Engine")
 
 
@@ -38,6 +41,8 @@ class _Measurement:
     #: The table of times and the speed-ups, as text and as the fields of the JSON.
     text: str
     fields: dict[str, Any]
+    #: Of a run; or of the prompt, and of generation.
+    speedups: dict[str, Speedup]
     verdict: Verdict
     report: Report
 
@@ -99,7 +104,9 @@ def _measure_runs(
         for name, title in _TITLES.items()
     ]
     text = f"{format_table(('engine', 'run', 'start'), rows)}\n\nSpeed-up: {speedup}"
-    return _Measurement(describe(feeds), text, fields, verdict, session.report())
+    return _Measurement(
+        describe(feeds), text, fields, {"speed-up": speedup}, verdict, session.report()
+    )
 
 
 def _measure_tokens(
@@ -122,12 +129,11 @@ def _measure_tokens(
             "generation": _race(args, theirs.token_run(prompt), ours.token_run(prompt)),
         }
     fields: dict[str, Any] = {"prompt_tokens": len(prompt), "start_seconds": starts}
-    lines = []
+    speedups = {}
     for (phase, timings), tokens in zip(phases.items(), (len(prompt), 1), strict=True):
-        speedup = timings["omep"].speedup_over(timings["ort"])
+        speedup = speedups[phase] = timings["omep"].speedup_over(timings["ort"])
         rates = {name: tokens / timing.seconds for name, timing in timings.items()}
         fields[phase] = {"tokens_per_second": rates, "speedup": asdict(speedup)}
-        lines.append(f"Speed-up of the {phase}: {speedup}")
     rows = [
         (
             title,
@@ -137,20 +143,63 @@ def _measure_tokens(
         for name, title in _TITLES.items()
     ]
     table = format_table(("engine", "prompt tokens/s", "generation tokens/s", "start"), rows)
-    text = "\n".join([table, "", *lines])
-    return _Measurement(f"a prompt of {len(prompt):,} tokens", text, fields, verdict, ours.report())
+    lines = (f"Speed-up of the {phase}: {speedup}" for phase, speedup in speedups.items())
+    text, inputs = "\n".join([table, "", *lines]), f"a prompt of {len(prompt):,} tokens"
+    return _Measurement(inputs, text, fields, speedups, verdict, ours.report())
 
 
-def _describe(verdict: Verdict, tolerance: float | None) -> str:
+def _likeness(verdict: Verdict) -> tuple[str, str]:
+    """The cosine and the top-1 agreement."""
+    pairs = (verdict.cosine, ".5f"), (verdict.top1_agreement, ".1%")
+    cosine, top1 = ("-" if value is None else format(value, form) for value, form in pairs)
+    return cosine, top1
+
+
+def _print_one(result: _Measurement, tolerance: float | None) -> None:
     from omep.comparison.measures import TOLERANCE
 
+    verdict = result.verdict
+    print(result.text)
     if verdict.error is None:
-        return "Largest error: not measured, for the model is random; `omep verify` checks it"
-    text = f"Largest error: {verdict.error:.1e} of the largest value"
+        print("Largest error: not measured, for the model is random; `omep verify` checks it")
+    else:
+        is_excused = verdict.error > TOLERANCE and not (tolerance or verdict.difference)
+        excuse = ", as this model's roundings explain" if is_excused else ""
+        print(f"Largest error: {verdict.error:.1e} of the largest value{excuse}")
+        print("Worst cosine: {}; top-1 agreement: {}".format(*_likeness(verdict)))
     if verdict.difference:
-        return f"{text}\nThe answers differ: {verdict.difference}; try `omep verify`"
-    is_excused = verdict.error > TOLERANCE and not tolerance
-    return f"{text}, as this model's roundings explain" if is_excused else text
+        print(f"The answers differ: {verdict.difference}; try `omep verify`")
+    print(result.report.summary(), *result.report.notes, sep="\n")
+
+
+def _print_precisions(results: Mapping[str, _Measurement]) -> None:
+    header = ("precision", *results["fp32"].speedups, "largest error", "worst cosine", "top-1")
+    rows = [
+        (
+            precision,
+            *map(str, result.speedups.values()),
+            "-" if result.verdict.error is None else f"{result.verdict.error:.1e}",
+            *_likeness(result.verdict),
+        )
+        for precision, result in results.items()
+    ]
+    print(format_table(header, rows))
+    for precision, result in results.items():
+        if difference := result.verdict.difference:
+            print(f"With {precision} the answers differ: {difference}; try `omep verify`")
+        for note in result.report.notes:
+            print(f"{precision}: {note}")
+
+
+def _as_json(result: _Measurement) -> dict[str, Any]:
+    verdict = result.verdict
+    return result.fields | {
+        "largest_error": verdict.error,
+        "cosine": verdict.cosine,
+        "top1_agreement": verdict.top1_agreement,
+        "answers_agree": None if verdict.error is None else not verdict.difference,
+        "report": result.report.to_json(),
+    }
 
 
 def run(args: argparse.Namespace) -> int:
@@ -158,22 +207,28 @@ def run(args: argparse.Namespace) -> int:
     from omep.analysis.models import Model, locate
     from omep.native.cpu import describe_host
 
+    compares = (args.precision or "").strip().lower() == "all"
+    args.precision = "fp32" if compares else args.precision
     options, found = arguments.provider_options(args), locate(args.model)
-    if isinstance(found, GenaiConfig):
-        result = _measure_tokens(args, found, options)
-    else:
-        result = _measure_runs(args, Model(found, args.threads), options)
-    verdict, report = result.verdict, result.report
+    results = {}
+    for precision in _PRECISIONS if compares else [parse_options(options).precision]:
+        own = options | {"precision": precision}
+        if isinstance(found, GenaiConfig):
+            results[precision] = _measure_tokens(args, found, own)
+        else:
+            results[precision] = _measure_runs(args, Model(found, args.threads), own)
+    first = next(iter(results.values()))
     if args.json:
-        agree = None if verdict.error is None else not verdict.difference
         setting = {"model": args.model, "cpu": describe_host(), "threads": args.threads}
-        answers = {"largest_error": verdict.error, "answers_agree": agree}
-        arguments.print_json(setting | result.fields | answers | {"report": report.to_json()})
+        each = {precision: _as_json(result) for precision, result in results.items()}
+        arguments.print_json(setting | ({"precisions": each} if compares else _as_json(first)))
     else:
         threads = counted(args.threads, "thread") if args.threads else "default threads"
         print(
-            printable(f"{args.model}: {result.inputs}"), f"{describe_host()}, {threads}", sep="\n"
+            printable(f"{args.model}: {first.inputs}"), f"{describe_host()}, {threads}\n", sep="\n"
         )
-        print("", result.text, _describe(verdict, args.tolerance), sep="\n")
-        print(report.summary(), *report.notes, sep="\n")
-    return int(bool(verdict.difference))
+        if compares:
+            _print_precisions(results)
+        else:
+            _print_one(first, args.tolerance)
+    return int(any(result.verdict.difference for result in results.values()))

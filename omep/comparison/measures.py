@@ -34,6 +34,35 @@ def differs_between_runs(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return relative_error(first, second) > TOLERANCE / 10
 
 
+def worst_cosine(actual: Sequence[Any], expected: Sequence[Any]) -> float | None:
+    """The least cosine similarity of any sample of any float output; ``None`` if there is none."""
+    cosines = []
+    for got, want in _comparable_floats(actual, expected):
+        error, values = _errors(got, want)
+        # Samples that are single numbers have no direction, so they count together.
+        samples = len(want) if want.ndim > 1 and want[0].size > 1 else 1
+        pair = np.stack([values + error, values]).reshape(2, samples, -1)
+        for ours, theirs in zip(*pair, strict=True):
+            lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+            cosines.append(ours @ theirs / lengths if lengths else np.array_equal(ours, theirs))
+    return min(map(float, cosines), default=None)
+
+
+def top1_agreement(actual: Sequence[Any], expected: Sequence[Any]) -> float | None:
+    """The share of the first float output's rows that are largest in the same place."""
+    for got, want in _comparable_floats(actual, expected):
+        if want.ndim and want.shape[-1] > 1:
+            return float(np.mean(got.argmax(-1) == want.argmax(-1)))
+        break
+    return None
+
+
+def _comparable_floats(actual: Any, expected: Any) -> Iterator[tuple[Array, Array]]:
+    for got, want in zip(_arrays(actual), _arrays(expected), strict=False):
+        if want.dtype.kind == "f" and want.size and not _mismatch(got, want):
+            yield got, want
+
+
 def disagreement(
     actual: Sequence[Any],
     expected: Sequence[Any],

@@ -30,6 +30,8 @@ _NO_RANDOM_KERNELS = 22
 #: a nudge only has to tip those that lie near a half. Where they round differently, or only one
 #: does, it has to be as large as the rounding itself.
 _SAME_STEPS, _OWN_STEPS = 2**-9, 2**-6
+#: For ``precision=int8``, which rounds the weights too, and in longer blocks.
+_INT8_PRECISION = 2**-4
 #: The last bits of a float32, which decide the sine of a phase in the tens of thousands.
 _LAST_BITS = 2**-22
 #: The tolerance and the nudge of each narrow float.
@@ -39,7 +41,8 @@ _QUANTIZERS = frozenset(
     {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )
 _MATMULS = frozenset(
-    {"MatMul", "FusedMatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "MatMulNBits"}
+    {"MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "FusedGemm", "Einsum", "Attention"}
+    | {"Conv", "ConvTranspose"}
 )
 #: An operator from bytes to bytes is nudged through a scale, which is input 1 unless listed.
 _SCALE_POSITIONS = {"QLinearConcat": 0, "QLinearWhere": 2}
@@ -59,7 +62,7 @@ def _element_types(graph: onnx.GraphProto) -> Iterator[int]:
     yield from (a.i for node in graph.node for a in node.attribute if a.name == "to")
 
 
-def _nudge_for(node: onnx.NodeProto, dequantized: set[str], half: float) -> tuple[int, float]:
+def _nudge_for(node: onnx.NodeProto, dequantized: set[str], matmuls: float) -> tuple[int, float]:
     """Which input of the node to nudge, and by how much; by 0 if the node does not round."""
     if node.op_type in _QUANTIZERS:
         return 0, _SAME_STEPS
@@ -73,7 +76,7 @@ def _nudge_for(node: onnx.NodeProto, dequantized: set[str], half: float) -> tupl
     is_matmul = node.op_type in ("MatMul", "Gemm")
     if is_matmul and node.input[1] in dequantized and node.input[0] not in dequantized:
         return 0, _OWN_STEPS
-    return 0, half if node.op_type in _MATMULS else 0.0
+    return 0, matmuls if node.op_type in _MATMULS else 0.0
 
 
 def _nudge(value: str, size: float, seed: int, opset: int) -> list[onnx.NodeProto]:
@@ -99,15 +102,15 @@ def _nudge(value: str, size: float, seed: int, opset: int) -> list[onnx.NodeProt
     return nodes
 
 
-def _insert_nudges(graphs: Sequence[onnx.GraphProto], half: float, opset: int) -> bool:
-    """Nudge what each rounding reads. False if nothing rounds."""
+def _insert_nudges(graphs: Sequence[onnx.GraphProto], matmuls: float, opset: int) -> bool:
+    """Nudge what each rounding reads, and every matmul's input by ``matmuls``. False if none."""
     nodes = (node for graph in graphs for node in graph.node)
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     count = 0
     for graph in graphs:
         for index in reversed(range(len(graph.node))):
             node = graph.node[index]
-            position, size = _nudge_for(node, dequantized, half)
+            position, size = _nudge_for(node, dequantized, matmuls)
             if size:
                 count += 1
                 added = _nudge(node.input[position], size, count, opset)
@@ -127,11 +130,13 @@ class Referee:
         if precision == "bf16":
             types.add(TensorProto.BFLOAT16)
         halves = [limits for dtype, limits in _HALVES.items() if dtype in types]
-        self.tolerance, half = max(halves, default=(TOLERANCE, 0.0))
+        self.tolerance, matmuls = max(halves, default=(TOLERANCE, 0.0))
+        if precision == "int8":
+            matmuls = _INT8_PRECISION
         if all(one.domain not in ("", "ai.onnx") for one in model.opset_import):
             model.opset_import.append(helper.make_opsetid("", 17))
         opset = max(one.version for one in model.opset_import if one.domain in ("", "ai.onnx"))
-        self._nudged_model = model if _insert_nudges(graphs, half, opset) else None
+        self._nudged_model = model if _insert_nudges(graphs, matmuls, opset) else None
         self._folder = folder
         self._failure = ""
 

@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+import warnings
 from html.parser import HTMLParser
 
 import numpy as np
@@ -31,6 +32,24 @@ def test_bench(omep, model, warm_cache):
     assert result["largest_error"] < 1e-5
     assert 0 < result["speedup"]["low"] <= result["speedup"]["ratio"] <= result["speedup"]["high"]
     assert "by the embedded compiler" in omep("bench", model, *EMBEDDED, *BRIEFLY).out
+
+
+def test_bench_compares_the_precisions(omep, tmp_path, warm_cache):
+    nodes, weights = [support.node("MatMul", "x w", "y")], {"w": support.random(256, 128)}
+    onnx.save(support.model(nodes, {"x": [64, 256]}, "y", weights), "wide.onnx")
+    with warnings.catch_warnings(action="ignore"):  # This CPU may lack bf16.
+        outcome = omep("bench", "wide.onnx", *EMBEDDED, *BRIEFLY, "--precision", "all", "--json")
+        table = omep("bench", "wide.onnx", *EMBEDDED, *BRIEFLY, "--precision", "all").out
+    exact, _, rounded = (outcome.json["precisions"][name] for name in ("fp32", "bf16", "int8"))
+    assert (outcome.status, exact["top1_agreement"]) == (0, 1)
+    assert exact["largest_error"] < 1e-5 < 1e-3 < rounded["largest_error"]
+    assert 0.999 < rounded["cosine"] < exact["cosine"]
+    assert [line.split()[0] for line in table.splitlines()[3:7]] == [
+        "precision",
+        "fp32",
+        "bf16",
+        "int8",
+    ]
 
 
 def test_bench_fails_on_wrong_answers(omep, model, monkeypatch):

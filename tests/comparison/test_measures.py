@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from omep.comparison.measures import disagreement, relative_error
+from omep.comparison.measures import disagreement, relative_error, top1_agreement, worst_cosine
 
 
 @pytest.mark.parametrize(
@@ -56,3 +56,19 @@ def test_a_size_may_differ_only_if_roundings_decide_it():
     got, want = [np.ones(3)], [np.ones(4)]
     assert disagreement(got, want, nudged=[[np.ones(5)]]) is None
     assert disagreement(got, want, nudged=[[np.zeros(4)]])
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "cosine", "top1"),
+    [
+        ([[2, 0], [4, 3]], [[1, 0], [3, 4]], 0.96, 0.5),
+        ([[4], [3]], [[3], [4]], 0.96, None),
+        ([[0, 0], [-math.inf, 1]], [[0, 0], [-math.inf, 2]], 1, 1),
+        ([[0, 0]], [[0, 1]], 0, 0),
+        ([], [], None, None),
+    ],
+)
+def test_cosine_is_the_worst_samples_and_top1_the_share_of_rows(got, want, cosine, top1):
+    got, want = ([np.int64([1, 2]), np.float32(one)] for one in (got, want))
+    assert worst_cosine(got, want) == pytest.approx(cosine)
+    assert top1_agreement(got, want) == top1
