@@ -47,10 +47,12 @@ def _size(size: Size | Atom) -> str:
         return symbol.format(*operands) if symbol else f"{size.op}({', '.join(operands)})"
     if isinstance(size, int):
         return str(int(size))
-    return "+".join(
-        "*".join([str(scale)] * (scale != 1 or not atoms) + [*map(_size, atoms)])
+    terms = (
+        ("-" if scale < 0 else "+")
+        + "*".join([str(abs(scale))] * (abs(scale) != 1 or not atoms) + [*map(_size, atoms)])
         for atoms, scale in size.terms
-    ).replace("+-", "-")
+    )
+    return "".join(terms).removeprefix("+")
 
 
 def _sizes(sizes: Iterable[Size]) -> str:
