@@ -32,8 +32,14 @@ _LARGEST_DILATION = 32
 #: Short 1-D kernels over more channels than this are the layers of text and speech encoders. They
 #: gain little, and all that follows them amplifies their rounding errors a thousandfold.
 _WIDE = 128
-#: Channels.
+#: Transformed filters may take so many bytes, and one more for each few bytes of filters.
+_FREE_BYTES, _BYTES_FOR_ONE = 80 * 2**20, 4
+#: Up to so many channels, a layer does little work for each element that it reads.
 _NARROW = 64
+#: A first layer with so many vectors of filters is most likely followed by channels-last ones.
+_WIDE_VECTORS = 4
+#: With so many filters and terms, a GEMM of bytes on AVX2 can sum in int16, as ORT's does not.
+_BOUNDED = 128
 #: With fewer channels than this, moving from tap to tap would cost more than a tap's work.
 FEW_CHANNELS = 8
 
@@ -105,6 +111,27 @@ class GroupCosts:
         return replace(self, windows=Windows(images, y, x))
 
 
+class _WinogradBudget:
+    """The bytes that a region may keep of transformed filters, which take several times their own.
+
+    The first layers are served first: in most networks they have the most pixels for each weight.
+    """
+
+    def __init__(self, b: Builder) -> None:
+        self.left = _FREE_BYTES
+
+
+def _earn(b: Builder, weights: Tensor) -> None:
+    b.once(_WinogradBudget).left += sym.hint(weights.count) * 4 // _BYTES_FOR_ONE
+
+
+def _spend(b: Builder, weights: Tensor, points: int) -> bool:
+    budget, size = b.once(_WinogradBudget), sym.hint(sym.product(weights.shape[:3])) * points * 4
+    fits = size <= budget.left
+    budget.left -= size * fits
+    return fits
+
+
 def winograd_tile(b: Builder, step: Conv) -> tuple[Points, Size] | None:
     """The best tile, if there is a good one, and whether it pays at the sizes of a run.
 
@@ -112,6 +139,7 @@ def winograd_tile(b: Builder, step: Conv) -> tuple[Points, Size] | None:
     """
     (groups, columns, channels), y, x = step.counts, step.windows.y, step.windows.x
     choice = b.target.choices.get("winograd", "auto")
+    b.once(_earn, step.weights)
     if (
         choice == "off"
         or (groups, y.stride, x.stride) != (1, 1, 1)
@@ -132,6 +160,8 @@ def winograd_tile(b: Builder, step: Conv) -> tuple[Points, Size] | None:
     # A larger tile takes more memory and rounds worse, so it has to win clearly.
     best = min(tiles, key=lambda tile: cycles[tile] * (1 + sum(tile) / 40), default=None)
     if best is None or cycles[best] > 0.9 * sym.hint(typical.direct()):
+        return None
+    if costs.has_constant_weights and not b.once(_spend, step.weights, math.prod(best)):
         return None
     return best, sym.less(costs.winograd(best), costs.direct())
 
@@ -155,10 +185,10 @@ def planar_cycles(b: Builder, step: WindowStep) -> float:
     if reach and height > 1:
         copying += columns * height * (8 + width * (1 / lanes if width >= lanes else 1))
     cycles = images * groups * (combining + copying + 100 + 60 * phases) + 300 + 2 * depth
-    if windows.has_planar_images:
-        return cycles
-    # The layers around it are channels-last.
     outward = _transposing(windows.pixels * groups * columns, groups * columns)
+    if windows.has_planar_images:
+        return cycles + outward * (channels < FEW_CHANNELS and columns >= _WIDE_VECTORS * lanes)
+    # The layers around it are channels-last.
     return cycles + _transposing(_input_elements(step), groups * channels) + outward
 
 
@@ -255,10 +285,11 @@ def ort_pool_cycles(target: Target, windows: Windows, rank: int) -> float:
     return math.prod(rows) * (width * (windows.taps * 0.8 + 4) / lanes + 15)
 
 
-def qlinear_gain(target: Target, dtype: DType, outputs: Size, depth: int) -> float:
+def qlinear_gain(target: Target, dtype: DType, outputs: Size, count: int, depth: int) -> float:
     """Microseconds, beside the GEMM's. ORT goes from bytes to bytes, with no im2col."""
     if target.has_byte_dots or not (target.is_native and target.lanes == 8):
         # Only on plain AVX2 is omep known to be faster.
         return sym.hint(outputs) * (-1e-3 - depth * 3e-6)
+    per_term = 6e-7 if min(count, depth) >= _BOUNDED else -1e-6
     # ORT runs some operators on signed bytes in float32.
-    return sym.hint(outputs) * (depth * 3e-7 - (6e-4 if dtype == DType.UINT8 else 2e-4))
+    return sym.hint(outputs) * (depth * per_term - (6e-4 if dtype == DType.UINT8 else 2e-4))

@@ -40,8 +40,6 @@ from omep.graph.model import DType
 _MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a register tile's inputs stay in the L1 cache.
 _CHUNK_DEPTH = 576
-#: A first layer with this many vectors of filters starts a network that is best channels-last.
-_NARROW_VECTORS = 4
 _FLOAT32 = [DType.FLOAT32]
 
 
@@ -156,7 +154,7 @@ def _gain(b: Builder, step: Conv) -> float:
         cycles = min(cycles, sym.hint(costs.winograd(chosen[0])))
     if reading == _Reading.BY_PIXEL:
         cycles += transposing_cycles(step)
-    elif columns < _NARROW_VECTORS * b.target.lanes:
+    else:
         cycles += padding_cycles(step) + turning_back_cycles(step)
     if columns <= b.target.lanes:
         # With one vector of filters, each multiplication waits for a load.

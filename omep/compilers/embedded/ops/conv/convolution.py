@@ -112,5 +112,5 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
         result = sliding.from_images(sliding.emit_windows(b, step), rank)
         b.gain += microseconds(ort_conv_cycles(b, step, rank))
     if x and weights:
-        b.gain += qlinear_gain(b.target, x.values.dtype, result.count, math.prod(window))
+        b.gain += qlinear_gain(b.target, x.values.dtype, result.count, count, math.prod(window))
     return result
