@@ -1,4 +1,4 @@
-"""The convolution kernels whose vectors run along the filters: the direct one, and Winograd's."""
+"""The convolution kernels whose vectors run along the filters: direct, Winograd's, and bf16."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import math
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.calls import Out
-from omep.compilers.embedded.ir.tensor import empty
+from omep.compilers.embedded.ir.calls import Epilogue, Out
+from omep.compilers.embedded.ir.expr import Tile, loads
+from omep.compilers.embedded.ir.tensor import Tensor, empty, view
 from omep.compilers.embedded.ir.windows import CHANNELS_LAST, PLANAR, Conv
 from omep.compilers.embedded.kernels.conv.calls import (
     MOST_CHUNK,
@@ -31,6 +32,8 @@ from omep.compilers.embedded.selection.conv_costs import (
     turning_back_cycles,
     winograd_tile,
 )
+from omep.compilers.embedded.selection.float_gemm import bf16_bits, bf16_gemm
+from omep.compilers.embedded.selection.integer_conv import im2col
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.narrow_conv import channels_last
 from omep.graph import symbolic as sym
@@ -40,6 +43,9 @@ from omep.graph.model import DType
 _MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a register tile's inputs stay in the L1 cache.
 _CHUNK_DEPTH = 576
+#: The time in bf16 beside the direct kernel's: half the multiplications, and the im2col.
+_BF16_TIME = 0.6
+_LEAST_BF16_CHANNELS, _LEAST_BF16_COLUMNS = 16, 32
 _FLOAT32 = [DType.FLOAT32]
 
 
@@ -166,7 +172,45 @@ def _gain(b: Builder, step: Conv) -> float:
     return -microseconds(cycles)
 
 
+def _may_round_to_bf16(b: Builder, step: Conv) -> bool:
+    """Where the multiplications that it saves clearly outweigh its im2col."""
+    (groups, columns, channels), costs = step.counts, GroupCosts.of(b, step).typical()
+    is_wide = groups == 1 and channels >= _LEAST_BF16_CHANNELS and columns >= _LEAST_BF16_COLUMNS
+    is_float = all(load.dtype.is_float for load in loads(step.weights.expr))
+    if not (b.target.multiplies_in_bf16 and is_wide and is_float and costs.has_constant_weights):
+        return False
+    chosen = None if b.target.uses_amx else winograd_tile(b, step)
+    return not chosen or sym.hint(costs.winograd(chosen[0])) > _BF16_TIME * sym.hint(costs.direct())
+
+
+def _in_bf16(b: Builder, step: Conv) -> None:
+    (_, columns, channels), windows = step.counts, step.windows
+    rows = im2col(b, replace(windows, images=bf16_bits(windows.images)))
+    filters = b.reshape(step.weights.arranged([1, 3, 4, 2]), (columns, windows.taps * channels))
+    target = view(step.target.buffer, (windows.pixels, columns))
+    gemm = bf16_gemm(b, target, rows, filters.swapped(0, 1))
+    if step.bias is not None:
+        bias = b.dense(step.bias).broadcast_to(target.shape)
+        result = Tensor(target.shape, Tile(DType.FLOAT32)).map("add", bias.expr)
+        gemm = replace(gemm, epilogue=Epilogue.of(result))
+    b.emit(gemm)
+
+
+def _bf16_gain(b: Builder, step: Conv) -> float:
+    cycles = _BF16_TIME * sym.hint(GroupCosts.of(b, step).for_gains().direct())
+    return -microseconds(cycles + transposing_cycles(step))
+
+
 ROWS = (
+    Kernel(
+        "im2col, bf16",
+        Conv,
+        a=_FLOAT32,
+        b=_FLOAT32,
+        applies=_may_round_to_bf16,
+        emit=_in_bf16,
+        gain=_bf16_gain,
+    ),
     Kernel(
         "winograd",
         Conv,

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import bitcast, cast
+from omep.compilers.embedded.ir.arithmetic import bitcast, cast, compute
 from omep.compilers.embedded.ir.calls import Macros
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
@@ -32,6 +32,7 @@ _FEW_COLUMNS = 3
 _MANY_ROWS = _SHORT_SIDE = 64
 #: Microseconds lost on each result of a short K: in a tile, and as a dot product.
 _STORE_LOSS, _SHORT_DOT_LOSS = 5e-5, 2e-3
+_LARGEST_BF16 = float.fromhex("0x1.fep127")
 _FLOAT32 = [DType.FLOAT32]
 
 
@@ -115,14 +116,23 @@ def _may_round_to_bf16(b: Builder, step: MatMul) -> bool:
     return b.target.multiplies_in_bf16 and step.target.rank == 2 and has_constant_matrix(b, step)
 
 
-def _bf16_bits(x: Tensor) -> Tensor:
-    return Tensor(x.shape, bitcast(cast(x.expr, DType.BFLOAT16), DType.INT16))
+def bf16_bits(x: Tensor) -> Tensor:
+    """Rounded to the nearest, except that no finite value becomes infinite."""
+    value = x.expr
+    if x.dtype == DType.FLOAT32:
+        clamped = compute("min", compute("max", value, -_LARGEST_BF16), _LARGEST_BF16)
+        value = compute("where", compute("less", compute("abs", value), math.inf), clamped, value)
+    return Tensor(x.shape, bitcast(cast(value, DType.BFLOAT16), DType.INT16))
+
+
+def bf16_gemm(b: Builder, target: Tensor, a: Tensor, weights: Tensor) -> Gemm:
+    """``a`` is as ``bf16_bits`` gives it."""
+    rows, packed = rows_of_words(b, a), packed_words(b, bf16_bits(weights), 16)
+    return Gemm.packed("gemm/bf16_gemm.c", target, rows, packed, hands_over=True)
 
 
 def _in_bf16(b: Builder, step: MatMul) -> None:
-    a = rows_of_words(b, _bf16_bits(step.a))
-    weights = packed_words(b, _bf16_bits(step.b.values), 16)
-    b.emit(Gemm.packed("gemm/bf16_gemm.c", step.target, a, weights, hands_over=True))
+    b.emit(bf16_gemm(b, step.target, bf16_bits(step.a), step.b.values))
 
 
 BF16 = Kernel(

@@ -2,8 +2,11 @@
 
 from omep.compilers.embedded.pipeline import survey
 from omep.compilers.embedded.target import Target
+from omep.graph.links import Links
 from omep.graph.onnx_io import from_model
 from omep.native.cpu import named_cpu
+from omep.options import parse_options
+from omep.partition.placement import partition
 from tests.compilers.embedded.expressions import Model, fed, op
 from tests.compilers.embedded.image_cases import Cases, conv
 from tests.support import (
@@ -47,3 +50,17 @@ def test_layers_that_ort_runs_in_blocks_with_their_activations_are_a_loss():
 
 def test_a_lone_wide_pointwise_layer_does_not_pay_for_its_transposes():
     assert gain((1, 128, 8000), (128, 1, 1)) < 0
+
+
+def test_a_losing_network_is_not_taken_in_pieces():
+    cases = Cases()
+    x = cases.apply("Relu", conv(cases, cases.input(1, 3, 112, 112), 32, 3, 3, 3, checked=False))
+    for _ in range(3):
+        x = cases.apply("Relu", conv(cases, x, 32, 1, 3, 3, group=32, checked=False))
+        x = conv(cases, x, 16, 32, 1, 1, checked=False)
+        x = cases.apply("Relu", conv(cases, x, 32, 16, 1, 1, checked=False))
+    conv(cases, x, 32, 32, 1, 1)
+    graph, target = from_model(cases.model()), Target.for_cpu(named_cpu("avx2"), {})
+    found = survey(graph, target)
+    assert sum(found.gains.values()) < 0 < max(found.gains.values())
+    assert not partition(Links(graph), found, parse_options({})).regions

@@ -57,6 +57,15 @@ def test_narrow_layers_stay_in_the_layout_of_the_regions_edges():
     assert re.findall(r"^  (call \w+|loop)", run, re.MULTILINE) == ["call planar_conv"] * 3
 
 
+def test_transformed_filters_keep_within_a_budget():
+    """Each layer's would take 64 MiB, beside its own 9."""
+    x = channels_last(1, 56, 56, 512)
+    for _ in range(2):
+        x = op("Conv", x, np.ones((512, 512, 3, 3), np.float32), pads=[1] * 4)
+    run = printed([x]).partition("run:")[2]
+    assert re.findall(r"call (winograd|direct_conv)", run) == ["winograd", "direct_conv"]
+
+
 def test_a_pool_is_a_step_of_its_own():
     result = op("MaxPool", channels_last(1, 40, 40, 64), kernel_shape=[2, 2])
     assert "\n  pool\n" in printed([result], after="lowering")
