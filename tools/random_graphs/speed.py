@@ -1,6 +1,9 @@
 """Times random graphs beside stock ORT, with omep's default options."""
 
+import collections
+import contextlib
 import statistics
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,27 +103,29 @@ def _check(seed, threads, shrinks):
     return trial, f"{trial}; shrunk, {measure(small, threads)}\n{small}"
 
 
+def _outcome(seed, threads, shrinks):
+    """What became of a graph, its trial if it had one, and what there is to print."""
+    found = isolated(_check, seed, threads, shrinks)
+    if isinstance(found, WrongError):
+        is_ours = isolated(_ort_runs, seed) is True
+        return ("wrong", None, found.args[0]) if is_ours else ("that ORT cannot run", None, "")
+    trial, words = found
+    return "left on ORT" if trial is None else "lost" if trial.is_loss else "kept up", trial, words
+
+
 def run(seeds, threads, shrinks):
-    """Print each loss and the spread of the ratios. Return whether all was well."""
-    ratios, counts = [], dict.fromkeys(("left on ORT", "that ORT cannot run", "lost", "wrong"), 0)
-    for seed in seeds:
-        found = isolated(_check, seed, threads, shrinks)
-        if not isinstance(found, WrongError):
-            trial, words = found
-            counts["left on ORT"] += trial is None
-            if trial is not None:
-                ratios.append(trial.ratio)
-                counts["lost"] += trial.is_loss
-        elif isolated(_ort_runs, seed) is True:
-            words = found.args[0]
-            counts["wrong"] += 1
-        else:
-            words = ""
-            counts["that ORT cannot run"] += 1
-        if words:
-            print(f"seed {seed}: {words}\n", flush=True)
-    for words, count in {"timed": len(ratios), **counts}.items():
-        print(f"{count:7} graphs {words}")
+    """Print each loss, and at the end or after Ctrl-C the spread. Return whether all was well."""
+    ratios, counts = [], collections.Counter({"lost": 0, "wrong": 0})
+    with contextlib.suppress(KeyboardInterrupt):
+        for seed in seeds:
+            outcome, trial, words = _outcome(seed, threads, shrinks)
+            counts[outcome] += 1
+            ratios += [trial.ratio] if trial else []
+            if words:
+                print(f"seed {seed}: {words}\n", flush=True)
+            print(f"{counts.total()} graphs", end="\r", file=sys.stderr, flush=True)
+    for outcome, count in sorted(counts.items()):
+        print(f"{count:7} graphs {outcome}")
     if ratios:
         shares = (0, 1, 5, 25, 50, 75, 95, 100)
         spread = zip(shares, np.percentile(ratios, shares), strict=True)
