@@ -218,7 +218,10 @@ class TestOutputInPlace:
 def test_regions_are_told_whether_ort_saturates_bytes(monkeypatch, exact):
     config = {"session.x64quantprecision": exact}
     a, b = np.full((8, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
-    matmul = support.model([support.node("MatMulInteger", "a b", "y")], {"a": a}, "y", {"b": b})
+    # With the setting, older releases abort unless the zero points are given.
+    constants = {"b": b, "a_zero": np.uint8(0), "b_zero": np.int8(0)}
+    nodes = [support.node("MatMulInteger", "a b a_zero b_zero", "y")]
+    matmul = support.model(nodes, {"a": a}, "y", constants)
     settings = support.session_options(config=config)
     stock = onnxruntime.InferenceSession(matmul.SerializeToString(), settings, [support.CPU])
     saturates = stock.run(None, {"a": a})[0][0, 0] != 64 * 255 * 127
