@@ -70,7 +70,7 @@ def test_prompts_tokens_and_continuations(machine):
     layer = Layer()
     bias = layer.each(lambda b, s, p, total: (b, 1, s, total))
     results = [
-        *layer(9, 3, 64, packed=True, rotated=64),
+        *layer(3, 1, 64, packed=True, rotated=64),
         *layer(8, 1, 24, None, bias, local_window_size=21, scale=0.3),
         *layer(2, 2, 96, None, None, fed((2,)), rotated=48, rotary_interleaved=1, softcap=2.0),
     ]

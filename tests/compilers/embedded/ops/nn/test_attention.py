@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.compilers.embedded.expressions import (
     NAN,
@@ -17,7 +18,7 @@ from tests.compilers.embedded.expressions import (
     printed,
     refusals,
 )
-from tests.support import int64, random
+from tests.support import int64, ort_session, random
 
 LOWEST = np.finfo(np.float32).min
 
@@ -110,3 +111,20 @@ def test_a_float16_past_stays_narrow():
     results = op("Attention", q, q, q, None, past, past, is_causal=1, outputs=3)
     assert calls(results, "f16_attention") == 1
     check(results, tolerance=2e-3)
+
+
+@follows_recent_ort
+def test_a_bfloat16_past_stays_narrow():
+    """ORT has no such kernel, so float32 is the reference."""
+    q, past = fed((1, 2, 1, 8), (1, 2, 20, 8)), fed((1, 2, 70, 8))
+
+    def attend(dtype):
+        x, old = (op("Cast", y, to=dtype) for y in (q, past))
+        result, *_ = op("Attention", x, x, x, None, old, old, is_causal=1, outputs=3)
+        return Model([op("Cast", result, to=TensorProto.FLOAT)])
+
+    narrow, wide = attend(TensorProto.BFLOAT16), attend(TensorProto.FLOAT)
+    sessions = on_this_cpu(narrow.proto), ort_session(wide.proto)
+    assert calls(narrow.results, "bf16_attention") == 1
+    for run, feed in enumerate(wide.feeds()):
+        wide.compare(*(session.run(None, feed) for session in sessions), run, 2e-2)
