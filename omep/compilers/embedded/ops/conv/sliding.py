@@ -88,11 +88,15 @@ def both_slides(slides: Sequence[Slide]) -> tuple[Slide, Slide]:
 
 
 def emit_windows(b: Builder, step: WindowStep) -> Tensor:
-    """Emits the step, and returns its result in whichever layout has the faster kernel."""
-    candidates = [step]
-    if suits_planar(b, step):
+    """Emits the step, and returns its result in whichever layout has the faster kernel.
+
+    The choice ``layout`` is ``auto``, or ``channels_last`` or ``planar`` to test those kernels.
+    """
+    candidates, layout = [step], b.target.choices.get("layout", "auto")
+    if layout != "channels_last" and suits_planar(b, step):
         target = empty(step.target.dtype, step.target.shape, PLANAR)
-        candidates.append(replace(step, target=target, is_planar=True))
+        planar = replace(step, target=target, is_planar=True)
+        candidates = [planar] if layout == "planar" else [step, planar]
     best = max(candidates, key=lambda candidate: select(b, candidate).gain(b, candidate))
     emit_for_kernel(b, best)
     return best.target

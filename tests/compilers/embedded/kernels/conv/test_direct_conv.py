@@ -16,7 +16,7 @@ def test_every_edge_of_the_register_tile(geometry):
     x = cases.channels_last(1, 9, 1, dynamic=True)
     for vectors, ragged in itertools.product(range(1, 8), (0, 1)):
         conv(cases, x, vectors * lanes - ragged, 9, 3, pads=[1, 1], bias=vectors % 2)
-    sessions = cases.sessions(geometry=geometry, winograd="off")
+    sessions = cases.sessions(geometry=geometry, winograd="off", layout="channels_last")
     for length in (*range(1, 19), 47, 300, 1001):
         cases.compare(sessions, {cases.inputs[0].name: random(1, length, 9)})
 
@@ -37,4 +37,4 @@ def test_what_follows_a_convolution(geometry):
         parts += [b, cases.apply("Mul", c, cases.weights(32, 1, 1))]
     cases.add("Concat", *parts, axis=1)
     cases.add("Concat", *(conv(cases, x, 5, 32, 1, 1, checked=False) for _ in range(2)), axis=2)
-    cases.check(geometry=geometry)
+    cases.check(geometry=geometry, layout="channels_last")

@@ -5,14 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from omep.compilers.embedded.selection import narrow_conv
 from tests.compilers.embedded.image_cases import Cases, conv
 from tests.support import ort_session, random
-
-
-@pytest.fixture(autouse=True)
-def planar_wherever_it_fits(monkeypatch):
-    monkeypatch.setattr(narrow_conv, "planar_cycles", lambda b, step: 0)
 
 
 def assert_all_planar(folder, count):
@@ -39,7 +33,7 @@ def test_random_attributes_at_every_width(geometry, guard, monkeypatch, tmp_path
     conv(cases, lines, 6, 4, 5, group=3, dilations=[2], pads=[8, 0])
     for op, (x, rank) in itertools.product(("MaxPool", "AveragePool"), sources):
         cases.add(op, x, kernel_shape=[3] * rank, strides=[2] * rank, pads=[1] * 2 * rank)
-    sessions = cases.sessions(geometry=geometry, dump_dir=tmp_path)
+    sessions = cases.sessions(geometry=geometry, layout="planar", dump_dir=tmp_path)
     assert_all_planar(tmp_path, len(cases.outputs))
     for size in (*range(7, 36), 70, 150):
         height = size if size > 36 else 7 + size % 5

@@ -29,7 +29,7 @@ def test_winograd_at_every_edge_of_a_tile(geometry, points):
         conv(cases, lines, 48, 32, taps, pads=pads[::2], dilations=[dilation], bias=taps % 2)
     conv(cases, images, 8, 19, 2, 3, pads=[1] * 4)
     conv(cases, cases.input(1, 600, 5, 9), 70, 600, 3, 3)
-    sessions = cases.sessions(geometry=geometry, winograd=points)
+    sessions = cases.sessions(geometry=geometry, winograd=points, layout="channels_last")
     for size in (*range(1, 14), 70):
         feeds = random(size % 3, size, size * 3 % 14 + 30 * (size > 13), 19), random(2, size**2, 32)
         feed = {i.name: x for i, x in zip(cases.inputs, feeds, strict=False)}
@@ -42,7 +42,7 @@ def test_winograd_is_the_default_and_keeps_nan_and_infinity_in_place(threads):
     x = cases.input(1, 64, 40, 40)
     conv(cases, x, 64, 64, 3, 3, pads=[1] * 4)
     sessions = cases.check(WINOGRAD_TOLERANCE, threads=threads)
-    direct = cases.sessions(winograd="off")[0]
+    direct = cases.sessions(winograd="off", layout="channels_last")[0]
     assert not np.array_equal(*(s.run(None, cases.examples)[0] for s in (sessions[0], direct)))
     for value, corner in itertools.product((np.nan, np.inf), (0, 17, 39)):
         spoilt = cases.examples[x].copy()

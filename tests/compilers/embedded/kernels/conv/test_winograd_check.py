@@ -90,7 +90,9 @@ def contrast(ratio):
 )
 def test_each_result_errs_by_its_own_window(geometry, points, threads):
     layers = Layers([layer for layer in LAYERS if points != "10" or len(layer[0]) == 1])
-    sessions = layers.cases.sessions(threads, geometry=geometry, winograd=points)
+    sessions = layers.cases.sessions(
+        threads, geometry=geometry, winograd=points, layout="channels_last"
+    )
     clean = layers.check(sessions, layers.cases.examples)
     for change in (silence, *map(contrast, (10, 25, 1e3, 1e6))):
         layers.check(sessions, layers.feed(change))
@@ -104,7 +106,7 @@ def test_each_result_errs_by_its_own_window(geometry, points, threads):
 
 def test_a_marker_is_found_beside_a_channel_in_other_units():
     layers = Layers(LAYERS[:1], Cases.input)
-    sessions = layers.cases.sessions(winograd="6")
+    sessions = layers.cases.sessions(winograd="6", layout="channels_last")
     feed, (x,), (w,) = layers.feed(marked(1e5)), layers.inputs, layers.weights
     feed[x][:, 3] *= 1e6
     feed[w][:, 3] /= 1e6
@@ -114,8 +116,8 @@ def test_a_marker_is_found_beside_a_channel_in_other_units():
 
 def test_filters_of_one_sign_or_with_many_zeros_are_computed_directly():
     layers = Layers([LAYERS[0], LAYERS[3]], Cases.input)
-    session = layers.cases.sessions(winograd="6")[0]
-    direct = layers.cases.sessions(winograd="off")[0]
+    session = layers.cases.sessions(winograd="6", layout="channels_last")[0]
+    direct = layers.cases.sessions(winograd="off", layout="channels_last")[0]
 
     def is_direct(change):
         feed = layers.feed(lambda x: None)
@@ -147,7 +149,7 @@ def test_sums_of_non_negative_terms_keep_their_sign_with_default_options():
 def test_the_option_overrides_a_tuned_choice_and_changes_the_key(tmp_path):
     layers = Layers(LAYERS[:1])
     whole, feed = layers.cases.model(), layers.cases.examples
-    with trial((("winograd", "6"),)):
+    with trial((("winograd", "6"), ("layout", "channels_last"))):
         session = compiled_session(whole, winograd="off", dump_dir=tmp_path)
     layers.check((session, ort_session(whole)), feed)
     text = max(tmp_path.rglob("*.ir")).read_text()

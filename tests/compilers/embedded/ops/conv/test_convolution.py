@@ -52,7 +52,7 @@ def test_each_kernel_with_random_attributes(geometry, guard, monkeypatch):
             dilations=dilations.tolist(),
             pads=rng.integers(0, 5, 2 * rank).tolist(),
         )
-    cases.check(geometry=geometry, winograd="off")
+    cases.check(geometry=geometry, winograd="off", layout="channels_last")
 
 
 def test_auto_pad_long_kernels_and_run_time_weights():
