@@ -17,7 +17,7 @@ from torch._guards import TracingContext
 
 from omep.torch._dynamo.decompositions import decomposition_table
 from omep.torch._dynamo.traces import Trace
-from omep.torch._export.program import Program, make_program
+from omep.torch._export.program import GraphProgram, make_program
 from omep.torch._metrics import GraphFacts
 from omep.torch._runtime.graph import CompiledGraph
 from omep.torch._settings import Settings
@@ -49,7 +49,7 @@ def compile_traceable(
 
     def build(
         graph: fx.GraphModule, kind: str, frozen: Collection[int] = ()
-    ) -> tuple[CompiledGraph, Program]:
+    ) -> tuple[CompiledGraph, GraphProgram]:
         start = time.perf_counter()
         program, source = make_program(graph, settings)
         compiled = CompiledGraph(program, source, kind, settings, frozen)

@@ -65,6 +65,7 @@ _NORMS = (
 )
 #: Their ONNX forms serve until a backward pass reads the statistics.
 _NORMS_IN_TRAINING = (aten.native_layer_norm, aten._native_batch_norm_legit_no_training)
+_LONGEST_LAYER_NORM = 16384
 
 
 @functools.cache
@@ -97,6 +98,8 @@ def decomposition_table(training: bool, fused_attention: bool) -> dict[Any, Deco
         aten.var_mean.correction: _var_mean,
         aten._safe_softmax.default: _safe_softmax,
     }
+    if not training:
+        table[aten.native_layer_norm.default] = _long_layer_norm
     if not fused_attention:
         table |= FUSED_ATTENTION
         if not training:
@@ -120,6 +123,14 @@ def _attention_in_inference(query: Tensor, key: Tensor, *args: Any, **kwargs: An
     if has_fixed_heads(query, key):
         return NotImplemented
     return attention.forward(query, key, *args, **kwargs)
+
+
+def _long_layer_norm(tensor: Tensor, shape: Sequence[int], *args: Any) -> Any:
+    """Spelled out where its statistics are long sums, which LayerNormalization lets drift."""
+    if statically_known_true(math.prod(shape) <= _LONGEST_LAYER_NORM):
+        return NotImplemented
+    spelled_out = get_decompositions([aten.native_layer_norm])[aten.native_layer_norm.default]
+    return spelled_out(tensor, shape, *args)
 
 
 def _as_strided(

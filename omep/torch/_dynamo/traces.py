@@ -21,7 +21,7 @@ from torch._guards import TracingContext
 from omep.errors import CacheError
 from omep.hashing import digest
 from omep.native.cache import open_cache
-from omep.torch._export.program import Program
+from omep.torch._export.program import GraphProgram
 from omep.torch._export.store import exporter_identity
 from omep.torch._settings import Settings
 from omep.torch._values import expression, formula_text
@@ -41,7 +41,7 @@ _KNOWN_MODULES = (
 
 @dataclass(frozen=True)
 class Trace:
-    program: Program
+    program: GraphProgram
     #: The position of each result that has dynamic axes, and those axes.
     dynamic_axes: list[tuple[int, set[int]]]
 
@@ -72,6 +72,7 @@ class TraceCache:
             return None
         switches = (
             torch.get_default_dtype(),
+            torch.get_autocast_dtype("cpu"),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch.are_deterministic_algorithms_enabled(),

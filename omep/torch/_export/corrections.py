@@ -97,6 +97,12 @@ def _clamp_without_clip(node: fx.Node) -> fx.Node | None:
     return result
 
 
+def _root(node: fx.Node) -> fx.Node | None:
+    """torch takes these powers as square roots, which are NaN for minus infinity."""
+    root = {0.5: aten.sqrt.default, -0.5: aten.rsqrt.default}.get(node.args[1])
+    return root and add_call(node.graph, root, cast(node.args[0], value_of(node).dtype))
+
+
 def _broadcast_copy(node: fx.Node) -> fx.Node:
     """The exporter's form converts the source, but leaves its shape."""
     target, source = node.args[:2]
@@ -130,6 +136,7 @@ _CLAMPS = [
 ]
 CORRECTIONS: dict[Any, Rewrite] = {
     aten.mul.Scalar: _multiply_by_symbol,
+    aten.pow.Tensor_Scalar: _root,
     aten.copy.default: _broadcast_copy,
     **dict.fromkeys(_CLAMPS, _clamp_without_clip),
     **dict.fromkeys(MAX_POOLS, _pool_extremes),

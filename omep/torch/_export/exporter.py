@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 from torch import fx
 
 from omep.torch._export.assembly import assemble
-from omep.torch._export.partition import Partition, Segment, isolate
+from omep.torch._export.partition import Segment, Segmentation, isolate
 from omep.torch._export.patterns import apply_patterns
 from omep.torch._export.prepare import REWRITTEN, prepare_segment, tracing_like
 from omep.torch._export.store import ExportedGraph, ExportedModel, describe
@@ -29,7 +29,7 @@ def export_graph(graph: fx.Graph, settings: ExportSettings) -> ExportedGraph:
     while True:
         refused_before = len(refusals)
         models = []
-        for segment in Partition(graph, refusals).segments:
+        for segment in Segmentation(graph, refusals).segments:
             try:
                 models.append(_export(segment, settings))
             except Exception as error:

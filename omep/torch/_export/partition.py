@@ -60,7 +60,7 @@ def _port(value: Any) -> Port:
     return Port("size" if is_size(value) else "number")
 
 
-class Partition:
+class Segmentation:
     def __init__(self, graph: fx.Graph, refused: Collection[fx.Node]) -> None:
         self._graph = graph
         self._floating = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from omep.torch._export.partition import Partition, Port
+from omep.torch._export.partition import Port, Segmentation
 from omep.torch._export.store import (
     ExportedGraph,
     ExportedModel,
@@ -63,7 +63,7 @@ class ProgramSegment:
 
 
 @dataclass(frozen=True)
-class Program:
+class GraphProgram:
     key: str
     #: The graph, with a call of ``run_segment`` in place of each segment.
     driver: Listing
@@ -81,7 +81,7 @@ def run_segment(index: int, *inputs: Any) -> Any:
     raise NotImplementedError
 
 
-def make_program(module: fx.GraphModule, settings: Settings) -> tuple[Program, str]:
+def make_program(module: fx.GraphModule, settings: Settings) -> tuple[GraphProgram, str]:
     """The program of an AOT graph, and where its models came from."""
     graph = module.graph
     key = graph_key(graph, settings.export)
@@ -89,7 +89,7 @@ def make_program(module: fx.GraphModule, settings: Settings) -> tuple[Program, s
     exported, source = load_or_export(key, folder, lambda: _export(graph, settings))
     nodes = list(graph.nodes)
     refusals = {nodes[position]: reason for position, reason in exported.refusals.items()}
-    partition = Partition(graph, refusals)
+    partition = Segmentation(graph, refusals)
     inputs = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
     segments = [
         ProgramSegment(
@@ -105,7 +105,7 @@ def make_program(module: fx.GraphModule, settings: Settings) -> tuple[Program, s
     fallbacks = Counter(
         (operator_name(node), reason) for node, reason in refusals.items() if is_computation(node)
     )
-    program = Program(
+    program = GraphProgram(
         key,
         Listing(partition.driver(run_segment)),
         {name: operator.attrgetter(name)(module) for name in names},

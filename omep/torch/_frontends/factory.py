@@ -85,7 +85,9 @@ def create_compiled_model(
     elif backend == "inductor":
         compiled = torch.compile(model, backend="inductor", dynamic=use_dynamic)
     elif backend == "dynger":
-        printing = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(_Printer(graph).run))
+        printing = aot_autograd(
+            fw_compiler=lambda graph, _: make_boxed_func(_ShapePrinter(graph).run)
+        )
         compiled = torch.compile(model, backend=printing, dynamic=use_dynamic)
     else:
         settings = parse_settings(
@@ -156,7 +158,7 @@ def _write(path: Path, content: bytes) -> None:
     path.write_bytes(content)
 
 
-class _Printer(fx.Interpreter):  # type: ignore[misc]
+class _ShapePrinter(fx.Interpreter):  # type: ignore[misc]
     """Runs a graph node by node in torch, and prints the shapes that go in and come out."""
 
     def run_node(self, node: fx.Node) -> Any:

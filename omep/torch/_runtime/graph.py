@@ -12,7 +12,7 @@ from torch import fx
 
 from omep.errors import OmepWarning
 from omep.torch import config
-from omep.torch._export.program import Program, run_segment
+from omep.torch._export.program import GraphProgram, run_segment
 from omep.torch._export.support import EMPTY_TENSOR
 from omep.torch._metrics import GraphFacts, count_call, watchers
 from omep.torch._runtime.runner import SegmentRunner
@@ -34,7 +34,7 @@ _warned_of: set[str] = set()
 class CompiledGraph:
     def __init__(
         self,
-        program: Program,
+        program: GraphProgram,
         source: str,
         kind: str,
         settings: Settings,
@@ -77,7 +77,7 @@ class CompiledGraph:
         return results
 
 
-def _publish(program: Program, name: str, settings: Settings) -> None:
+def _publish(program: GraphProgram, name: str, settings: Settings) -> None:
     folder = settings.options.dump_dir
     for index, model in enumerate(segment.model for segment in program.segments):
         if folder:
@@ -87,7 +87,7 @@ def _publish(program: Program, name: str, settings: Settings) -> None:
             settings.on_model(f"{name}_{index}", model.content, model.rewrites)
 
 
-def _warn_if_mostly_in_torch(program: Program) -> None:
+def _warn_if_mostly_in_torch(program: GraphProgram) -> None:
     """Warn once for each cause."""
     count = program.fallbacks.total()
     if count < _FEWEST_FALLBACKS or 2 * count <= program.operators:

@@ -69,3 +69,40 @@ def test_long_sums_means_and_scans_do_not_drift(options, dynamic):
     got, in_torch = run(function, options, x, dynamic=dynamic)
     torch.testing.assert_close(got, function(x), rtol=2e-6, atol=0)
     assert not in_torch
+
+
+@BOTH
+def test_integers_that_no_float_holds_in_vectors_and_as_constants(options):
+    big = 2**55 + 1
+
+    def function(x, y):
+        return (
+            *(x.maximum(y), x.minimum(y), x.clamp(-big, big), x.relu(), x.abs(), x.sign(), -x),
+            *(x.amax(1), x.amin(0), x.argmax(1), x.argmin(0), x % 7, x % big, x << 40, x >> 33),
+            *(x + big, x * big, x == big, torch.full_like(x, big), x.masked_fill(x < 0, big)),
+            *(x.add(y, alpha=big), functional.pad(x, (1, 1), value=2**40 + 1), x.int(), x.byte()),
+        )
+
+    values = torch.tensor(
+        [big, big + 1, -big, 2**31, 2**32 - 1, -(2**31) - 1, 2**63 - 1, -(2**63), 1]
+    )
+    x, y = values[torch.randint(len(values), (2, 3, 67))]
+    torch.testing.assert_close(run(function, options, x, y)[0], function(x, y), rtol=0, atol=0)
+
+
+@BOTH
+def test_norms_and_pools_over_a_long_axis(options):
+    def function(x):
+        return (
+            *(
+                functional.layer_norm(x, x.shape[1:]),
+                functional.group_norm(x, 1),
+                x.std(),
+                x.norm(),
+            ),
+            functional.adaptive_avg_pool2d(x, 1),
+        )
+
+    x = torch.tensor([0.1, 0.3, 0.7]).repeat(1, 2, 1000, 200)
+    exact = [result.float() for result in function(x.double())]
+    torch.testing.assert_close(list(run(function, options, x)[0]), exact, rtol=2e-5, atol=0)

@@ -38,6 +38,7 @@ EDGES = {
         ODD.roll(2, 1)[None, None],
         ["grid_sampler_2d"],
     ),
+    "roots": (lambda x: (x**0.5, x**-0.5, x**1.5), ODD, ()),
     "sign and norm": (lambda x: (x.sign(), x.norm(INF, 1)), ODD, ()),
     "digits near zero": (lambda x: (x.log1p(), x.expm1()), TINY, ()),
     "long division": (lambda x: (x // 3, x % 3, x.div(3, rounding_mode="trunc")), LONG, ()),

@@ -4,7 +4,7 @@ import sys
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from omep.torch._export.partition import Partition
+from omep.torch._export.partition import Segmentation
 
 
 def test_chains_of_views_and_sizes_longer_than_the_recursion_limit():
@@ -18,7 +18,7 @@ def test_chains_of_views_and_sizes_longer_than_the_recursion_limit():
         for _ in range(sys.getrecursionlimit()):
             with graph.inserting_before(last):
                 last.update_arg(0, graph.node_copy(last))
-    partition = Partition(graph, ())
+    partition = Segmentation(graph, ())
     (segment,) = partition.segments
     assert len(segment.graph.nodes) > 2 * sys.getrecursionlimit()
     assert len(partition.driver(print).nodes) > sys.getrecursionlimit()
