@@ -72,7 +72,7 @@ def _error(got, wanted):
     return relative_error(got.astype(float), wanted.astype(float), least_scale=1)
 
 
-def _in_float64(case, feed):
+def _in_float64(case, feed, like):
     from onnx.reference import ReferenceEvaluator
 
     def widened(array):
@@ -89,7 +89,9 @@ def _in_float64(case, feed):
             attribute.t.data_type, attribute.t.raw_data = TensorProto.DOUBLE, wide.tobytes()
     try:
         with np.errstate(all="ignore"):
-            return list(map(np.asarray, ReferenceEvaluator(model).run(None, case.feed(feed))))
+            results = ReferenceEvaluator(model).run(None, case.feed(feed))
+            # In the output's own type, a result may overflow.
+            return [np.asarray(x).astype(y.dtype) for x, y in zip(results, like, strict=True)]
     except Exception:
         return None
 
@@ -133,7 +135,7 @@ def verdict(case, feed, got, wanted, setup):
     elif isinstance(wanted, Exception):
         if has_empty:
             return "only ORT raises, with an empty tensor"
-    elif (truth := _in_float64(case, feed)) and all(
+    elif (truth := _in_float64(case, feed, wanted)) and all(
         _error(ours, theirs) <= tolerance
         or _error(ours, exact) <= max(tolerance, 4 * np.nan_to_num(_error(theirs, exact), posinf=0))
         for ours, theirs, exact in zip(got, wanted, truth, strict=True)
