@@ -28,11 +28,12 @@ class Slide:
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def share_inside(self) -> float:
-        """Roughly, the taps that are not padding, over all windows."""
+    def share_inside(self, size: Size) -> float:
+        """Roughly, the taps that are not padding, over all windows of an axis of this size."""
         length, pad = max(sym.hint(self.outputs), 1) * self.stride, max(sym.hint(self.pad), 0)
         shifts = (abs(tap * self.dilation - pad) for tap in range(self.taps))
-        return 1 - sum(min(shift, pad, length) for shift in shifts) / (self.taps * length)
+        share = 1 - sum(min(shift, pad, length) for shift in shifts) / (self.taps * length)
+        return min(share, (size + self.stride - 1) / length) if isinstance(size, int) else share
 
     def padding(self, size: Size) -> tuple[Size, Size]:
         """How far the windows reach out before and after an axis of this size."""
@@ -65,6 +66,10 @@ class Windows:
     def has_planar_images(self) -> bool:
         """Whether each channel lies by itself, as in ONNX's order of axes."""
         return self.images.shape[3] == 1 or self.images.innermost_axis() != 3
+
+    def shares_inside(self) -> tuple[float, float]:
+        _, height, width, _ = self.images.shape
+        return self.y.share_inside(height), self.x.share_inside(width)
 
     def padding(self) -> list[tuple[Size, Size]]:
         """How far the windows reach out of the images, along each axis."""

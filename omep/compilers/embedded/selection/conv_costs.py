@@ -78,8 +78,8 @@ class GroupCosts:
     def direct(self) -> Size:
         windows = self.windows
         # A tap is skipped only if it is padding for all pixels of a register tile.
-        share = windows.y.share_inside() * windows.x.share_inside() ** 0.5
-        return self.gemm(windows.pixels, windows.taps, share)
+        down, across = windows.shares_inside()
+        return self.gemm(windows.pixels, windows.taps, down * across**0.5)
 
     def winograd(self, tile: Points) -> Size:
         tiles, points = self.windows.positions[0], tile[0] * tile[1]
@@ -257,7 +257,7 @@ def ort_conv_cycles(b: Builder, step: Conv, rank: int) -> float:
         if step.is_depthwise and groups >= lanes:
             return pixels * groups * (windows.taps * 0.8 + 1.2) / lanes + besides
         if groups == 1 or columns % lanes == channels % lanes == 0:
-            taps = windows.taps * windows.y.share_inside() * windows.x.share_inside()
+            taps = windows.taps * math.prod(windows.shares_inside())
             depth = taps * (channels + (4 if channels >= lanes else 0.5))
             row = max(depth * 0.52, 4) * -(-columns // lanes)
             return groups * max(pixels * row, waiting) + besides

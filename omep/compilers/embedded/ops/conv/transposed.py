@@ -6,7 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import compute, constant
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Slide, Windows
@@ -81,6 +81,8 @@ def lower_conv_transpose(b: Builder, op: Operation) -> Tensor:
         result = _all_phases_at_once(b, images, weights, bias, y, x)
     else:
         result = _phase_by_phase(b, images, weights, bias, y, x)
+        # Each phase is copied to its place.
+        b.gain -= storing_cost(result)
     terms = sym.product(images.shape[:3]) * groups * columns * y.taps * x.taps
     b.gain += microseconds(ort_conv_transpose_cycles(b.target, terms, channels // groups))
     b.gain -= microseconds(scattering_cycles(b.target, result))

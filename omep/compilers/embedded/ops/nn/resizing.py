@@ -143,6 +143,10 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
     # Along the lanes, pixels are fetched one by one.
     is_gathered = x.innermost_axis() in stretches
     per_element = 0.5 - is_gathered if mode == "nearest" else 3 - 3 * is_gathered
+    inner = x.innermost_axis()
+    if not is_gathered and inner is not None and sym.highest(x.shape[inner]) < b.target.lanes:
+        # The vectors are part empty, and the result will have to be transposed.
+        per_element = -1
     b.gain += microseconds(sym.hint(sym.product(shape)) * per_element)
     if mode == "nearest":
         tables = {a: _offsets(_nearest(op, s), x, a) for a, s in stretches.items()}
