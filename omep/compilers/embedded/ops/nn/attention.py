@@ -19,6 +19,9 @@ from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
+#: Microseconds for a multiply-add.
+_SHOWING_LOSS = 1.2e-5
+
 
 def split_heads(b: Builder, x: Tensor, heads: int) -> Tensor:
     """From [batch, length, hidden] to [batch, head, length, size]. Four axes stay as they are."""
@@ -139,6 +142,8 @@ def _shown_scores(b: Builder, op: Operation, step: Attention) -> Tensor:
         scores = unfused_attention.masked_scores(step, scores, MASKED)
     elif mode == 3:
         scores = unfused_attention.weights_of(b, step, scores)
+    # The kernel computes them again, so showing them costs a matmul that ORT does not pay for.
+    b.gain -= sym.hint(step.multiplications) * _SHOWING_LOSS
     return by_head(b, scores)
 
 

@@ -18,7 +18,7 @@ from tests.compilers.embedded.expressions import (
     printed,
     refusals,
 )
-from tests.support import int64, ort_session, random
+from tests.support import int64, ort_session, provider_session, random
 
 LOWEST = np.finfo(np.float32).min
 
@@ -57,6 +57,14 @@ def test_the_operator_shows_its_scores():
         settings = {"qk_matmul_output_mode": mode, "softcap": 2.0}
         results += op("Attention", q, q, q, mask, outputs=4, **settings)[::3]
     check(results)
+
+
+@follows_recent_ort
+def test_a_large_node_that_shows_its_scores_stays_on_ort():
+    q = fed((10, 2, 128, 32))
+    whole = Model(op("Attention", q, q, q, qk_matmul_output_mode=1, outputs=4))
+    report = provider_session(whole.proto, placement="auto").report()
+    assert [node.op_type for node in report.left_on_ort] == ["Attention"]
 
 
 @follows_recent_ort
