@@ -20,10 +20,12 @@ def in_int8(results, folder, kernels):
 
 
 @needs_avx2
-@pytest.mark.parametrize("geometry", ["8x16", "16x32"])
-def test_layers_err_by_about_a_step(geometry, tmp_path):
+@pytest.mark.parametrize(
+    ("geometry", "depths"), [("8x16", (64, 128, 3300)), ("16x32", (70, 96, 160))]
+)
+def test_layers_err_by_about_a_step(geometry, depths, tmp_path):
     results = []
-    for k, n in [(64, 48), (100, 217), (3300, 50)]:
+    for k, n in zip(depths, (48, 217, 50), strict=True):
         a = fed(*((m, k) for m in (1, 2, 7, 13, 40)))
         results.append(op("Relu", op("Gemm", a, random(k, n), random(n))))
     images = fed((1, 70, 9, 8), (2, 70, 3, 5))

@@ -85,10 +85,20 @@ def assert_close(got, wanted, tolerance=2e-6):
 
 
 @pytest.mark.parametrize("level", [0, 4])
-def test_every_format_at_every_tile_edge(machine, level):
-    weights = [Blocks(*row) for row in FORMATS]
-    inputs = [fed(*(on_the_grid(m, k, block) for m in ROWS)) for _, block, _, k, _ in FORMATS]
-    biases = [random(n) for *_, n in FORMATS]
+def test_every_format_at_every_tile_edge(level):
+    check_formats(FORMATS, level, on_this_cpu)
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_the_tile_edges_of_every_machine(machine, level):
+    """One format, for a kernel of another CPU's geometry is slow to build."""
+    check_formats([(4, 16, True, 100, 217)], level, machine)
+
+
+def check_formats(formats, level, machine):
+    weights = [Blocks(*row) for row in formats]
+    inputs = [fed(*(on_the_grid(m, k, block) for m in ROWS)) for _, block, _, k, _ in formats]
+    biases = [random(n) for *_, n in formats]
     whole = Model(w.times(a, level, c) for w, a, c in zip(weights, inputs, biases, strict=True))
     session = machine(whole.proto)
     for feed in whole.feeds():
@@ -219,9 +229,9 @@ def test_gathered_rows():
     check(results)
 
 
-@pytest.mark.parametrize("cpu", ["avx2-vnni", "avx512-vnni"])
-def test_the_vnni_form_assembles(cpu, tmp_path):
+@pytest.mark.parametrize(("cpu", "row"), [("avx2-vnni", FORMATS[4]), ("avx512-vnni", FORMATS[0])])
+def test_the_vnni_form_assembles(cpu, row, tmp_path):
     """Built, not run."""
-    results = [Blocks(*row).times(fed((3, row[3])), 4) for row in FORMATS[::4]]
+    results = [Blocks(*row).times(fed((3, row[3])), 4)]
     *_, manifest = compile_for(cpu, Model(results).proto, tmp_path)
-    assert "nbits_int8_gemm_8_64_1_bf16" in manifest.details["kernels"]
+    assert "nbits_int8_gemm_{}_{}_{:d}_bf16".format(*row) in manifest.details["kernels"]
