@@ -32,6 +32,7 @@ class Options:
     trust_compiled_model: bool = False
     cache_dir: Path | None = None
     dump_dir: Path | None = None
+    padding: str = "exact"
     #: No option: the embedded compiler's variants that ``omep tune`` chose, as (name, value).
     kernel_choices: tuple[tuple[str, str], ...] = ()
 
@@ -116,6 +117,7 @@ OPTION_TABLE = (
     Option("on_error", "what a failed compile leads to", ("fallback", "raise")),
     Option("startup", "whether a new session waits for its compile", ("wait", "background")),
     Option("precision", "the inputs of matmuls and convolutions", ("fp32", "bf16", "int8")),
+    Option("padding", "whether outputs may have zeros for padded tokens", ("exact", "skip")),
     Option("winograd", "whether convolutions may use Winograd's method", ("auto", "off")),
     Option("runtime", "what calls onnx-mlir's libraries", ("native", "om_pyrt")),
     Option("verify", "compare regions with ORT on the first N runs", convert=_count, metavar="N"),

@@ -7,6 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+_PADDING_NOTES: Mapping[Any, str] = {
+    "skipped": "Padded tokens are skipped, for no output depends on them.",
+    "zeroed": "Padded tokens are skipped, and their rows of the outputs are zeros.",
+    "shown": "Padded tokens are computed, for an output has their rows. If nothing reads those, "
+    "padding=skip is faster on padded batches, and writes zeros there.",
+}
+
 
 @dataclass(frozen=True)
 class NodeReport:
@@ -64,7 +71,12 @@ class Report:
         return f"{text}; {len(self.left_on_ort)} left on ONNX Runtime"
 
     def __str__(self) -> str:
-        blocks = [self.summary(), self._region_table(), self._reason_table(), "\n".join(self.notes)]
+        padding = (region.details.get("padding") for region in self.regions)
+        notes = [
+            *(_PADDING_NOTES[x] for x in dict.fromkeys(padding) if x in _PADDING_NOTES),
+            *self.notes,
+        ]
+        blocks = [self.summary(), self._region_table(), self._reason_table(), "\n".join(notes)]
         return "\n\n".join(block for block in blocks if block)
 
     def _region_table(self) -> str:

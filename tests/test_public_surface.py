@@ -20,6 +20,7 @@ OPTIONS = {
     "on_error": ("fallback", "fallback raise"),
     "startup": ("wait", "wait background"),
     "precision": ("fp32", "fp32 bf16 int8"),
+    "padding": ("exact", "exact skip"),
     "winograd": ("auto", "auto off"),
     "runtime": ("native", "native om_pyrt"),
     "verify": (0, ""),
@@ -37,7 +38,7 @@ FLAGS = {
     "verify": f"{INPUTS} -o --output {EVERY_OPTION}",
     "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision --winograd",
     "compile": f"-o --output --cpu --external-data --no-external-data --json {COMPILER} "
-    "--compiler --dump-dir --exclude-ops --on-error --placement --precision --winograd",
+    "--compiler --dump-dir --exclude-ops --on-error --placement --precision --padding --winograd",
     "run": f"-m {EVERY_OPTION}",
     "cache": "--all --json --cache-dir",
     "doctor": f"--json {COMPILER} --compiler --runtime",

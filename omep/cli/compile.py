@@ -22,7 +22,8 @@ omep compile model.onnx -o fleet.onnx --cpu avx2 --cpu avx512"""
 _LARGEST_SINGLE_FILE = 16 << 20
 _OPTIONS = (
     *("compiler", "compiler_path", "compiler_image", "compile_options", "compile_timeout"),
-    *("placement", "exclude_ops", "on_error", "precision", "winograd", "cache_dir", "dump_dir"),
+    *("placement", "exclude_ops", "on_error", "precision", "padding", "winograd"),
+    *("cache_dir", "dump_dir"),
 )
 
 

@@ -62,6 +62,9 @@ class Links:
             {name: types[name] for name in names if name in types},
             {name: constants[name] for name in read if name in constants},
             self.graph.opsets,
+            is_inner=not set(positions).issuperset(
+                reader for name in outputs for reader in self.readers.get(name, ())
+            ),
         )
 
 

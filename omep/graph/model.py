@@ -161,6 +161,8 @@ class Graph:
     constants: Mapping[str, Array]
     #: Version by domain; ONNX's own domain is ``""``.
     opsets: Mapping[str, int]
+    #: Whether it is a region with an output that nodes outside it read.
+    is_inner: bool = False
 
 
 def is_small(constant: Array) -> bool:

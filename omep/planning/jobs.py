@@ -139,6 +139,7 @@ class RegionBuilder:
             self._compiler.name,
             self._identity,
             fingerprint(region, with_weights=self._compiler.embeds_weights).key,
+            repr(region.is_inner),
         )
         started = time.monotonic()
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost, value_at
@@ -58,6 +58,8 @@ class Builder:
         self.gain = 0.0
         #: What a Reshape divided by, to find its -1.
         self.divisors: list[Size] = []
+        #: For the result of a broadcast, the size that later operators require it to be.
+        self.settled: Mapping[Size, Size] = {}
         #: For a result that is a tensor with zeros around it: that tensor, and the widths.
         self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
         #: For a matrix that was dequantized block by block: its narrow form, as a right side.
@@ -256,7 +258,10 @@ class Builder:
                 if not (left <= right or right <= left):
                     agree = sym.either(sym.equal(a, 1), sym.equal(b, 1), sym.equal(a, b))
                     self.require(agree, "cannot broadcast size {} with size {}", a, b)
-                result[axis] = sym.broadcast(a, b)
+                result[axis] = size = sym.broadcast(a, b)
+                if size in self.settled:
+                    self.require_equal(size, self.settled[size], "the sizes of the operands")
+                    result[axis] = self.settled[size]
         return tuple(result)
 
     def broadcast_one_way(self, x: Tensor, shape: Sequence[Size]) -> Tensor:

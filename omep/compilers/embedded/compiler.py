@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from omep.compilers.embedded.target import Target
@@ -31,7 +32,8 @@ class EmbeddedCompiler(Compiler):
         choices = dict(options.kernel_choices)
         if options.winograd == "off":
             choices["winograd"] = "off"
-        self._target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
+        target = Target.for_cpu(cpu or host_cpu(), choices, options.precision)
+        self._target = replace(target, padding=options.padding)
         is_lowered = self._target.multiplies_in_bf16 or self._target.multiplies_in_int8
         if (needed := _NEEDED.get(options.precision)) and not is_lowered:
             message = f"precision={options.precision} needs a CPU with {needed}, so it runs in fp32"
@@ -42,6 +44,7 @@ class EmbeddedCompiler(Compiler):
         facts = (
             *target.flags,
             repr((target.multiplies_in_bf16, target.multiplies_in_int8)),
+            target.padding,
             # Only a region that is built for ``dump_dir`` has its IR beside it.
             repr(self._options.dump_dir is None),
             repr(sorted(target.choices.items())),
@@ -61,7 +64,9 @@ class EmbeddedCompiler(Compiler):
         from omep.compilers.embedded.build import LIBRARY, build_library
         from omep.compilers.embedded.pipeline import generate
 
-        source = generate(region, self._target, folder if self._options.dump_dir else None)
+        target = replace(self._target, padding="inner") if region.is_inner else self._target
+        source = generate(region, target, folder if self._options.dump_dir else None)
         build_library(source, self._target, open_cache(self._options.cache_dir), folder, timeout)
         details = {"cpu": self._target.cpu.identity, "kernels": sorted(source.kernels)}
+        details |= {"padding": source.padding} if source.padding else {}
         return Manifest(self.name, LIBRARY, source.weights, details=details)

@@ -6,23 +6,32 @@ again with one symbol for each class, shapes that only looked different become t
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from omep.compilers.embedded.ir.steps import Check, Step
 from omep.graph import symbolic as sym
+from omep.graph.substitution import Substitution
 from omep.graph.symbolic import Size
 
 
-def _cancelled(a: Size, b: Size, nonzero: Sequence[Size]) -> tuple[Size, Size]:
+def _cancelled(pair: Iterable[Size], nonzero: Sequence[Size] = ()) -> tuple[Size, Size]:
     """Equal element counts, without the factors that they share."""
+    a, b = pair
     scale = math.gcd(*(coefficient for size in (a, b) for _, coefficient in sym.terms_of(size)))
     for factor in (scale, *nonzero):
         left, right = sym.exact_quotient(a, factor), sym.exact_quotient(b, factor)
         if left is not None and right is not None:
             a, b = left, right
     return a, b
+
+
+def equalities(steps: Sequence[Step]) -> list[Check]:
+    """The checks that their two values are equal."""
+    pairs = (step for step in steps if isinstance(step, Check) and len(step.values) == 2)
+    return [step for step in pairs if step.condition == sym.equal(*step.values)]
 
 
 def equal_input_sizes(
@@ -41,14 +50,11 @@ def equal_input_sizes(
             size = found[size].values[1]
         return size
 
-    checks = [step for step in steps if isinstance(step, Check)]
     nonzero = [
         size for size in sizes if any(sym.exact_quotient(d, size) is not None for d in divisors)
     ]
-    for step in checks:
-        if len(step.values) != 2 or step.condition != sym.equal(*step.values):
-            continue
-        pair = _cancelled(*step.values, nonzero)
+    for step in equalities(steps):
+        pair = _cancelled(step.values, nonzero)
         if all(isinstance(size, int) or size in order for size in pair):
             first, later = sorted(map(first_of_class, pair), key=lambda s: order.get(s, -1))
             if later in order and later != first:
@@ -58,3 +64,32 @@ def equal_input_sizes(
         for size, check in found.items()
         for first in [first_of_class(size)]
     }
+
+
+def settled_broadcasts(steps: Sequence[Step], divisors: Sequence[Size]) -> dict[Size, Size]:
+    """For the result of a broadcast, the operand's size that it must turn out to be.
+
+    A model that reshapes the result by that operand's sizes requires it, for instance to find the
+    number of heads. Factors of the divisors are taken not to be 0, as above.
+    """
+    pairs = [_cancelled(step.values) for step in equalities(steps)]
+    pairs += [(b, a) for a, b in pairs]
+    numbers = {atom: b for a, b in pairs if isinstance(b, int) and (atom := sym.as_atom(a))}
+    known = Substitution({atom: n for atom, n in numbers.items() if not atom.is_symbol})
+    found: dict[Size, Size] = {}
+    for pair in pairs:
+        results, operands = map(factors, _cancelled(map(known, pair)))
+        if not all(any(sym.exact_quotient(d, x) is not None for d in divisors) for x in operands):
+            continue
+        # No result is less than its operand, so the products agree only if each pair does.
+        for order in itertools.permutations(operands) if len(results) == len(operands) < 4 else ():
+            matches = list(zip(results, order, strict=True))
+            if all(operand in sym.broadcast_members(result) for result, operand in matches):
+                found |= {result: operand for result, operand in matches if result != operand}
+    return found
+
+
+def factors(size: Size) -> list[Size]:
+    """Those of a product of atoms; any other size is its own."""
+    (atoms, scale), *rest = sym.terms_of(size)
+    return [size] if rest or scale != 1 else [sym.Sym((((atom,), 1),)) for atom in atoms]

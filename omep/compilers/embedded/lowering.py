@@ -240,10 +240,14 @@ class GraphLowering:
 
 
 def lower_graph(
-    region: Graph, target: Target, equal_sizes: Mapping[Size, Check] | None = None
+    region: Graph,
+    target: Target,
+    equal_sizes: Mapping[Size, Check] | None = None,
+    settled: Mapping[Size, Size] | None = None,
 ) -> GraphLowering:
     """Lowers a graph whose nodes a survey has accepted."""
     lowering = GraphLowering(region, Builder(target), equal_sizes)
+    lowering.builder.settled = settled or {}
     for node in region.nodes:
         try:
             lowering.lower(node)

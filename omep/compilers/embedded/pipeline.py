@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.equalities import equal_input_sizes
+from omep.compilers.embedded.equalities import equal_input_sizes, settled_broadcasts
 from omep.compilers.embedded.ir.printer import format_program
 from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.lowering import GraphLowering, lower_graph
@@ -75,6 +75,9 @@ def stages(region: Graph, target: Target) -> Iterator[tuple[str, Program]]:
         # With more known, a node may turn out unable ever to run. Its check then says so.
         with contextlib.suppress(CompileError):
             lowering = lower_graph(region, target, equal_sizes)
+    if settled := settled_broadcasts(lowering.builder.steps, lowering.builder.divisors):
+        with contextlib.suppress(CompileError):
+            lowering = lower_graph(region, target, equal_sizes, settled)
     program = lowering.program()
     yield "lowering", program
     for run_pass in PASSES:

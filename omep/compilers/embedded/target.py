@@ -26,6 +26,8 @@ class Target:
     tile_vectors: int
     choices: Mapping[str, str]
     precision: str = "fp32"
+    #: The option; or "inner" for a region whose outputs other nodes read, and so must be exact.
+    padding: str = "exact"
 
     @classmethod
     def for_cpu(cls, cpu: Cpu, choices: Mapping[str, str], precision: str = "fp32") -> Target:

@@ -45,6 +45,10 @@ class Attention(Step):
     query_lengths: Tensor | None = None
     #: Later keys are never read. None is negative, or exceeds the number of keys.
     key_lengths: Tensor | None = None
+    #: For sequences that are packed one after another, the row at which each starts: in k and v,
+    #: and in q and the target. Rows beyond a sequence's length are then not its own to touch.
+    key_rows: Tensor | None = None
+    query_rows: Tensor | None = None
     #: A function of ``SCORE`` over (batch, queries, keys), such as a mask, a bias or a soft cap.
     score_mod: Tensor | None = None
     #: For each head of a sequence, a score that joins the softmax and has no value.
@@ -60,7 +64,8 @@ class Attention(Step):
 
     def sources(self) -> tuple[Tensor, ...]:
         lengths = self.query_starts, self.query_lengths, self.key_lengths
-        given = self.q, self.k, self.v, *lengths, self.score_mod, self.sinks
+        rows = self.key_rows, self.query_rows
+        given = self.q, self.k, self.v, *lengths, *rows, self.score_mod, self.sinks
         return tuple(x for x in given if x is not None)
 
     def targets(self) -> tuple[Tensor, ...]:

@@ -156,6 +156,8 @@ class Program:
     outputs: dict[Buffer, Shape]
     #: Steps that read only weights, and so run once, when the session is created.
     preparation: list[Step] = field(default_factory=list)
+    #: Padded tokens are "skipped"; or outputs have them "zeroed", or "shown" and so computed.
+    padding: str | None = None
 
     def readers(self) -> dict[Buffer, list[Step | None]]:
         """``None`` stands for the region's caller."""

@@ -12,6 +12,7 @@ from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.in_place import update_in_place
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
 from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
+from omep.compilers.embedded.passes.padding import skip_padding
 from omep.compilers.embedded.passes.preparation import split_off_preparation
 from omep.compilers.embedded.passes.selection import select_kernels
 from omep.compilers.embedded.passes.short_rows import fill_short_rows
@@ -22,6 +23,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     write_matmuls_in_place,
     raise_attention,
     remove_dead_steps,
+    skip_padding,
     select_kernels,
     expand_softmax,
     join_idioms,

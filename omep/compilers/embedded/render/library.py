@@ -19,6 +19,8 @@ class Source:
     kernels: Mapping[str, Call]
     #: The region's constants that it is prepared with.
     weights: tuple[int, ...]
+    #: As ``Program.padding``.
+    padding: str | None
 
 
 def render_library(program: Program, lanes: int) -> Source:
@@ -55,4 +57,4 @@ def render_library(program: Program, lanes: int) -> Source:
         run,
         f"EXPORT_REGION({', '.join(map(str, [len(kept), len(held), *held_bytes]))})\n",
     ]
-    return Source("\n\n".join(sections), calls, tuple(weights.values()))
+    return Source("\n\n".join(sections), calls, tuple(weights.values()), program.padding)

@@ -92,6 +92,8 @@ def _fused(b: Builder, step: Attention) -> None:
             query_starts=step.query_starts and b.dense(step.query_starts),
             query_lengths=step.query_lengths and b.dense(step.query_lengths),
             key_lengths=step.key_lengths and b.dense(step.key_lengths),
+            key_rows=step.key_rows,
+            query_rows=step.query_rows,
             sinks=step.sinks and b.dense(step.sinks),
             score_mod_across_queries=_across_queries(b, score_mod) if score_mod else None,
             score_mod_across_keys=Epilogue.of(score_mod) if score_mod else None,

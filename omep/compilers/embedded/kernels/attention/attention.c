@@ -9,19 +9,21 @@ INLINE int64_t mapped(const omep_batch *batch, int64_t position) {
   return batch->sizes ? batch_offset(batch, position) : position;
 }
 
-INLINE void *matrix_at(const omep_matrices *matrices, int64_t position, int64_t bytes) {
-  return matrices->data + batch_offset(&matrices->batch, position) * bytes;
+INLINE void *matrix_at(const omep_matrices *matrices, int64_t position, int64_t row, int64_t bytes) {
+  return matrices->data + (batch_offset(&matrices->batch, position) + row * matrices->row) * bytes;
 }
 
 omep_head omep_head_at(const omep_attention_args *t, const omep_cache_type *type, int64_t head) {
   const int64_t softmax_position = mapped(&t->softmax_batch, head);
   const int64_t scores_position = mapped(&t->scores_batch, softmax_position);
   const int64_t heads = t->heads / t->sequences, sequence = head / heads;
+  const int64_t key_row = t->key_rows ? t->key_rows[sequence] : 0;
+  const int64_t query_row = t->query_rows ? t->query_rows[sequence] : 0;
   return (omep_head){
-      .q = matrix_at(&t->q, scores_position, sizeof(float)),
-      .k = matrix_at(&t->k, scores_position, type->bytes),
-      .v = matrix_at(&t->v, head, type->bytes),
-      .out = matrix_at(&t->out, head, sizeof(float)),
+      .q = matrix_at(&t->q, scores_position, query_row, sizeof(float)),
+      .k = matrix_at(&t->k, scores_position, key_row, type->bytes),
+      .v = matrix_at(&t->v, head, key_row, type->bytes),
+      .out = matrix_at(&t->out, head, query_row, sizeof(float)),
       .softmax_position = softmax_position,
       .query_start = t->query_starts ? t->query_starts[sequence] : 0,
       .queries = t->query_lengths ? t->query_lengths[sequence] : t->queries,
@@ -35,7 +37,7 @@ INLINE bool is_streamable(const omep_matrices *x) { return x->column == 1 || x->
 /* The kernel for many queries is the faster one if it fills most lanes, unless it would have to
  * copy the keys, or read them again for each head of a group. */
 static bool is_few(const omep_attention_args *t, const omep_cache_type *type, int64_t keys) {
-  if (keys == 0 || !is_streamable(&t->k) || !is_streamable(&t->v)) return false;
+  if (keys == 0 || t->query_rows || !is_streamable(&t->k) || !is_streamable(&t->v)) return false;
   if (keys < KEYS_WORTH_STREAMING) return t->queries <= LANES / 4;
   const bool reads_once = t->group == 1 && is_plain(t, type);
   return t->queries <= (reads_once ? LANES * 5 / 8 : LANES);

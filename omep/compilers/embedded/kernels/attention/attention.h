@@ -29,7 +29,7 @@ typedef struct {
   int64_t window;
   bool clamps_window;
   /* Null, or one for each sequence. */
-  const int64_t *query_starts, *query_lengths, *key_lengths;
+  const int64_t *query_starts, *query_lengths, *key_lengths, *key_rows, *query_rows;
   /* Null, or one for each head of a sequence. */
   const float *sinks;
   /* The same function with queries as columns, and with keys as columns. */

@@ -129,7 +129,9 @@ static void attend_block(const void *context, int64_t unit) {
   const omep_attention_args *t = plan->args;
   const omep_head head = omep_head_at(t, plan->type, unit / plan->query_blocks);
   const int64_t query = unit % plan->query_blocks * plan->block_queries;
-  const int64_t queries = min_size(plan->block_queries, t->queries - query);
+  const int64_t rows = t->query_rows ? head.queries : t->queries;
+  const int64_t queries = min_size(plan->block_queries, rows - query);
+  if (queries <= 0) return;
   const int64_t first = keys_seen(t, &head, query).first & -PER_WORD;
   const int64_t end = keys_seen(t, &head, query + queries - 1).end;
   float *out = head.out + query * t->out.row;
@@ -154,6 +156,8 @@ static void attend_block(const void *context, int64_t unit) {
   pack_queries(q, t, head.q + query * t->q.row, queries);
   for (int64_t i = 0; i < s.vectors; i++) peak[i] = LOWEST_FLOAT, total[i] = 0.f;
 
+  /* A generated loop expects part of a vector only at the end of its rows. */
+  const int64_t columns = min_size(round_up(queries, LANES), t->queries - query);
   const int64_t block_keys = even_part(end - first, BLOCK_KEYS, TILE_ROWS);
   for (int64_t key = first; key < end; key += block_keys) {
     s.keys = min_size(block_keys, end - key);
@@ -161,7 +165,7 @@ static void attend_block(const void *context, int64_t unit) {
     const bool is_last = key + s.keys == end;
     omep_score(&s);
     omep_finish(&t->score_mod_across_queries, scores, BLOCK_QUERIES,
-                head.softmax_position * t->keys + key, s.keys, query, queries);
+                head.softmax_position * t->keys + key, s.keys, query, columns);
     vbool has_weight = 0;
     for (int64_t i = 0; i < s.vectors; i++) {
       float *column = scores + i * LANES;

@@ -56,6 +56,8 @@ class AttentionCall(Call):
     query_starts: Tensor | None
     query_lengths: Tensor | None
     key_lengths: Tensor | None
+    key_rows: Tensor | None
+    query_rows: Tensor | None
     sinks: Tensor | None
     score_mod_across_queries: Epilogue | None
     score_mod_across_keys: Epilogue | None

@@ -1,0 +1,1 @@
+"""The kernel that numbers the tokens which remain of a padded batch."""
