@@ -1,7 +1,7 @@
 """Hugging Face models under torch.compile: generate(), encode(), a cross-encoder and whisper.
 
 Each recipe compiles what the library's own method calls, and then warms it up. Nothing is compiled
-after that, whatever the lengths are.
+after that, whatever the lengths are. Load every model first: a new class makes torch compile again.
 
     pip install transformers sentence-transformers
     python examples/hugging_face.py chat "What is a compiler?"
