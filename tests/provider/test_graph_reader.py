@@ -18,7 +18,7 @@ def offered(monkeypatch):
     def offer(model):
         graphs = []
 
-        def spy(graph, options, depth):
+        def spy(graph, options, depth, defer):
             constants = {name: array.copy() for name, array in graph.constants.items()}
             graphs.append(replace(graph, constants=constants))
             return planner.Plan(graph, refusals=dict.fromkeys(range(len(graph.nodes)), "spy"))

@@ -15,6 +15,7 @@ from omep.graph.model import DType
 _TINY = 8
 #: With no larger a K than this, writing the results is all the work.
 _THIN = 3
+_SHORT_DOT = 16
 #: Microseconds for a multiply-add: what unrolling saves, and what a reduction loses.
 _GAIN, _LOSS = 1e-6, 3e-4
 _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT64)
@@ -23,7 +24,13 @@ _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT
 def _is_tiny(b: Builder, step: MatMul) -> bool:
     k, n = step.b.values.shape[-2:]
     is_thin = sym.highest(k) <= _THIN and sym.hint(n) >= 2 * b.target.lanes
-    return isinstance(k, int) and k > 0 and (is_thin or (k <= _TINY and sym.highest(n) < _TINY))
+    # The lanes then run down the rows, which beats summing each row across them.
+    is_column = n == 1 and sym.highest(k) <= _SHORT_DOT
+    return (
+        isinstance(k, int)
+        and k > 0
+        and (is_thin or is_column or (k <= _TINY and sym.highest(n) < _TINY))
+    )
 
 
 def _unrolled(b: Builder, step: MatMul) -> None:

@@ -241,8 +241,22 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
   return OMEP_OK;
 }
 
-int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
+/* Whether each matrix of a batch lies so many bytes after the one before. */
+INLINE bool has_stride(const omep_batch *batch, int64_t stride) {
+  for (int64_t axis = batch->rank - 1; axis >= 0; stride *= batch->sizes[axis--]) {
+    if (batch->sizes[axis] > 1 && batch->strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
+  omep_gemm_args folded = *args, *g = &folded;
   if (g->batches == 0 || g->m == 0 || g->n == 0) return OMEP_OK;
+  /* Where one B turns out to serve the whole batch, the batch is just more rows. */
+  if (g->m > 1 && has_stride(&g->b_batch, 0) && has_stride(&g->a_batch, g->m * g->lda) &&
+      has_stride(&g->c_batch, g->m * g->ldc)) {
+    g->m *= g->batches, g->batches = 1;
+  }
   ASSERT(g->c && (g->b_stride_k == B_SIZE || g->b_stride_n == B_SIZE));
   const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 1;
   const bool has_long_dots = is_transposed && g->k >= 2 * LANES;

@@ -47,11 +47,17 @@ def scale_and_shift(b: Builder, x: Tensor, scale: Tensor, shift: Tensor | None) 
     return x.map("mul" if shift is None else "fma", *operands)
 
 
+def _normalized_rows(b: Builder, op: Operation) -> tuple[Tensor, range]:
+    """The input and its trailing axes. One that lies across them is first transposed."""
+    x = op[0]
+    axes = range(op.axis(x.rank, -1), x.rank)
+    return x if x.innermost_axis() in (None, *axes) else b.dense(x), axes
+
+
 @operator("LayerNormalization", reads=Reads.MEMORY)
 def lower_layer_norm(b: Builder, op: Operation) -> list[Tensor]:
     op.require_types(*FLOATS)
-    x = op[0]
-    axes = range(op.axis(x.rank, -1), x.rank)
+    x, axes = _normalized_rows(b, op)
     average = mean(b, x, axes)
     centred = x.map("sub", average.expr)
     inverse = inverse_root_mean_square(b, centred, axes, op.attribute("epsilon", 1e-5))
@@ -63,8 +69,7 @@ def lower_layer_norm(b: Builder, op: Operation) -> list[Tensor]:
 @operator("RMSNormalization", "SimplifiedLayerNormalization", reads=Reads.MEMORY)
 def lower_rms_norm(b: Builder, op: Operation) -> Tensor:
     op.require_types(*FLOATS)
-    x = op[0]
-    axes = range(op.axis(x.rank, -1), x.rank)
+    x, axes = _normalized_rows(b, op)
     inverse = inverse_root_mean_square(b, x, axes, op.attribute("epsilon", 1e-5))
     return scale_and_shift(b, x.map("mul", inverse.expr), op[1], None)
 
