@@ -45,6 +45,19 @@ def resnet50(path):
     _export(model, lambda m, x: m(x).logits, inputs, ["logits"], path)
 
 
+def reranker(path):
+    repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    inputs = {name: torch.ones(2, 9, dtype=torch.int64) for name in names}
+
+    def forward(m, *values):
+        return m(**dict(zip(names, values, strict=True))).logits
+
+    dynamic = {name: {0: "batch_size", 1: "sequence_length"} for name in inputs}
+    _export(model, forward, inputs, ["logits"], path, dynamic)
+
+
 def distilgpt2(path):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     inputs = {name: torch.ones(2, 9, dtype=torch.int64) for name in ("input_ids", "attention_mask")}

@@ -71,6 +71,7 @@ SOURCES = {
     "minilm-fp16": _variant("float16", "minilm"),
     "minilm-fused": _variant("fused", "minilm"),
     "minilm-fused-int8": _variant("eight_bit", "minilm-fused"),
+    "reranker": _exported("reranker"),
     "whisper-encoder": _exported("whisper_encoder"),
     "distilgpt2": _exported("distilgpt2"),
     "distilgpt2-step": _exported("decoder_step", "distilbert/distilgpt2"),
@@ -115,6 +116,18 @@ def _sentences(batch, length):
     return lambda rng: {**_tokens(rng, batch, length), "token_type_ids": segments}
 
 
+def _padded_sentences(batch, shortest, longest):
+    """Their lengths are spread evenly."""
+
+    def make(rng):
+        lengths = rng.permutation(np.linspace(shortest, longest, batch).round())
+        mask = (np.arange(longest) < lengths[:, None]).astype(np.int64)
+        feeds = _sentences(batch, longest)(rng)
+        return feeds | {"input_ids": feeds["input_ids"] * mask, "attention_mask": mask}
+
+    return make
+
+
 def _one_token(rng):
     slots = [f"past.{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
     return _tokens(rng, 1, 1, past=128) | {slot: _normal(rng, 1, 12, 128, 64) for slot in slots}
@@ -153,6 +166,8 @@ class Row:
     make_feeds: Callable
     #: For a model that rounds: the float32 model that judges every engine's answers.
     float_model: str | None = None
+    #: omep's option.
+    padding: str = "exact"
 
     def feeds(self):
         return self.make_feeds(np.random.default_rng(0))
@@ -173,6 +188,16 @@ ROWS = {
     for row in (
         Row("minilm", "MiniLM 8×128", "minilm", _sentences(8, 128)),
         Row("minilm-short", "MiniLM 1×16", "minilm", _sentences(1, 16)),
+        Row(
+            "reranker", "MiniLM reranker 16×128, padded", "reranker", _padded_sentences(16, 16, 128)
+        ),
+        Row(
+            "minilm-padded",
+            "MiniLM 16×128, padding=skip",
+            "minilm",
+            _padded_sentences(16, 16, 128),
+            padding="skip",
+        ),
         Row("minilm-int8", "MiniLM int8 8×128", "minilm-int8", _sentences(8, 128), "minilm"),
         Row("minilm-nbits", "MiniLM 4-bit 8×128", "minilm-nbits", _sentences(8, 128), "minilm"),
         Row("minilm-fp16", "MiniLM float16 1×16", "minilm-fp16", _sentences(1, 16), "minilm"),

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -27,6 +27,10 @@ def _judge(row, folder, setup, engines):
     """For each engine, the measures of its error and whether that is allowed."""
     feeds, precision = row.feeds(), parse_options(setup.options).precision
     answers = {name: [np.array(one) for one in e.run(feeds)] for name, e in engines.items()}
+    if row.padding == "skip":
+        is_padded = feeds["attention_mask"] == 0
+        for got in answers.values():
+            got[0][is_padded] = answers["ort"][0][is_padded]
     if row.float_model and precision == "fp32":
         exact = open_engine("ort", obtain(row.float_model, folder), setup).run(feeds)
         errors = {name: _distance(got, exact) for name, got in answers.items()}
@@ -61,6 +65,7 @@ def _work(row, path):
 
 def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
     path, feeds = obtain(row.model, folder), row.feeds()
+    setup = replace(setup, options={"padding": row.padding, **setup.options})
     engines = _open_engines(engine_names, path, setup)
     verdicts = _judge(row, folder, setup, engines)
     runs = {name: functools.partial(engine.run, feeds) for name, engine in engines.items()}

@@ -17,6 +17,7 @@ from omep.comparison.measures import (
     disagreement,
     relative_error,
     top1_agreement,
+    with_padded_rows,
     worst_cosine,
 )
 from omep.comparison.rounding import Referee
@@ -75,7 +76,10 @@ class Baseline:
         self._expected = reference.run(None, feeds)
         self.is_random = differs_between_runs(reference.run(None, feeds), self._expected)
 
-    def judge(self, outputs: Sequence[Any]) -> Verdict:
+    def judge(self, outputs: Sequence[Any], padding: str = "exact") -> Verdict:
+        if padding == "skip":
+            outputs = with_padded_rows(outputs, self._expected)
+
         def ask_referee() -> str | None:
             return self._referee().disagreement(outputs, self._expected, self._feeds)
 

@@ -90,7 +90,7 @@ def _measure_runs(
         say("timing")
         precision = parse_options(options).precision
         baseline = Baseline(model.path, reference, feeds, precision, args.tolerance)
-        verdict = baseline.judge(session.run(None, feeds))
+        verdict = baseline.judge(session.run(None, feeds), parse_options(options).padding)
         timings = _race(args, lambda: reference.run(None, feeds), lambda: session.run(None, feeds))
     speedup = timings["omep"].speedup_over(timings["ort"])
     fields = {

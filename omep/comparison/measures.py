@@ -29,6 +29,19 @@ def relative_error(got: Any, want: Any, least_scale: float = 0.0) -> float:
     return max(_largest_error(ours, theirs, least_scale) for ours, theirs in pairs)
 
 
+def with_padded_rows(actual: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
+    """The outputs with ORT's values in each row of zeros, which ``padding=skip`` may write."""
+
+    def filled(got: Any, want: Any) -> Any:
+        if not (isinstance(got, np.ndarray) and got.ndim > 1 and got.shape == np.shape(want)):
+            return got
+        # An output with one number for each token has no axis for the row.
+        is_zero = ~got.any(axis=-1, keepdims=True) if got.ndim > 2 else got == 0
+        return np.where(is_zero, want, got)
+
+    return list(map(filled, actual, expected))
+
+
 def differs_between_runs(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two runs on the same inputs show that a model is random."""
     return relative_error(first, second) > TOLERANCE / 10

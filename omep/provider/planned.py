@@ -62,6 +62,7 @@ def _verify(region: Region, planned: PlannedRegion, options: Options, creation: 
         planned.host_call,
         runs=options.verify,
         precision=options.precision,
+        zeroes_padding=planned.manifest.details.get("padding") == "zeroed",
         threads=creation.pool_size,
         config=creation.config,
         on_pass=(lambda: None) if planned.host_call else region.way_to_run_natively(),

@@ -13,6 +13,7 @@ from typing import Any
 
 import onnxruntime
 
+from omep.comparison.measures import with_padded_rows
 from omep.comparison.rounding import Referee
 from omep.compilers.interface import HostCall
 from omep.errors import OmepWarning
@@ -103,6 +104,7 @@ class Verifier:
         *,
         runs: int,
         precision: str,
+        zeroes_padding: bool,
         threads: int,
         config: Mapping[str, str],
         on_pass: Callable[[], None],
@@ -112,7 +114,7 @@ class Verifier:
         session = _reference_session(model.SerializeToString(), threads, config)
         #: Dropped, with its copies of the weights, once the region is trusted.
         self._reference: tuple[Any, Referee] | None = session, Referee(model, precision)
-        self._inputs = graph.inputs
+        self._inputs, self._zeroes_padding = graph.inputs, zeroes_padding
         first = graph.nodes[0]
         self._label = (
             f"the region that starts at {first.op_type} {first.name or first.outputs[0]!r}"
@@ -139,7 +141,8 @@ class Verifier:
             return expected
         try:
             actual = self._host_call(call.inputs) if self._host_call else call.run_compiled()
-            words = referee.disagreement(actual, expected, feeds)
+            judged = with_padded_rows(actual, expected) if self._zeroes_padding else actual
+            words = referee.disagreement(judged, expected, feeds)
         except MemoryError:
             raise
         except Exception as error:

@@ -75,21 +75,37 @@ def settled_broadcasts(steps: Sequence[Step], divisors: Sequence[Size]) -> dict[
     pairs = [_cancelled(step.values) for step in equalities(steps)]
     pairs += [(b, a) for a, b in pairs]
     numbers = {atom: b for a, b in pairs if isinstance(b, int) and (atom := sym.as_atom(a))}
-    known = Substitution({atom: n for atom, n in numbers.items() if not atom.is_symbol})
+    numbers = {atom: n for atom, n in numbers.items() if not atom.is_symbol}
+    nonzero = list(dict.fromkeys(x for divisor in divisors for x in factors(divisor)))
     found: dict[Size, Size] = {}
-    for pair in pairs:
-        results, operands = map(factors, _cancelled(map(known, pair)))
-        if not all(any(sym.exact_quotient(d, x) is not None for d in divisors) for x in operands):
-            continue
-        # No result is less than its operand, so the products agree only if each pair does.
-        for order in itertools.permutations(operands) if len(results) == len(operands) < 4 else ():
-            matches = list(zip(results, order, strict=True))
-            if all(operand in sym.broadcast_members(result) for result, operand in matches):
-                found |= {result: operand for result, operand in matches if result != operand}
+    # One size that is settled may leave another alone in its product.
+    for _ in range(2):
+        settled = {atom: size for result, size in found.items() if (atom := sym.as_atom(result))}
+        known = Substitution({**numbers, **settled})
+        for pair in dict.fromkeys(pairs):
+            sides = _cancelled(map(known, pair), nonzero)
+            results, operands = map(factors, sides)
+            are_plain = sides == (sym.product(results), sym.product(operands))
+            if are_plain and len(results) == len(operands) < 4 and set(operands) <= set(nonzero):
+                found |= _matched(results, operands)
     return found
 
 
+def _matched(results: list[Size], operands: list[Size]) -> dict[Size, Size]:
+    """Which factors of two equal products are equal, where those of the first are broadcasts."""
+    if len(results) == 1 and len(sym.broadcast_members(results[0])) > 1:
+        # What the broadcast is made of is known by the time that it is checked.
+        is_known = sym.as_atom(operands[0]) in sym.atoms_in(results)
+        return {results[0]: operands[0]} if is_known else {}
+    # No result is less than its operand, so the products agree only if each pair does.
+    for order in itertools.permutations(operands):
+        matches = list(zip(results, order, strict=True))
+        if all(operand in sym.broadcast_members(result) for result, operand in matches):
+            return {result: operand for result, operand in matches if result != operand}
+    return {}
+
+
 def factors(size: Size) -> list[Size]:
-    """Those of a product of atoms; any other size is its own."""
-    (atoms, scale), *rest = sym.terms_of(size)
-    return [size] if rest or scale != 1 else [sym.Sym((((atom,), 1),)) for atom in atoms]
+    """Those of a product of atoms, without its constant. A sum is its own."""
+    (atoms, _), *rest = sym.terms_of(size)
+    return [size] if rest else [sym.Sym((((atom,), 1),)) for atom in atoms]

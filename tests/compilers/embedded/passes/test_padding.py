@@ -282,7 +282,9 @@ def test_skip_writes_zeros_in_padded_rows_and_changes_nothing_else():
     e = Encoder()
     x = e.hidden("fused", "fused")
     whole = Model([x, op("Softmax", e.linear(x, 3)), first(x)])
-    session, reference = on_this_cpu(whole.proto, padding="skip"), ort_session(whole.proto)
+    # Had verify taken the zeros for a fault, ORT's rows would come back.
+    session = on_this_cpu(whole.proto, padding="skip", verify=2)
+    reference = ort_session(whole.proto)
     assert "their rows of the outputs are zeros" in str(session.report())
     for run, (feed, mask) in enumerate(zip(whole.feeds(), MASKS, strict=True)):
         got, (*by_token, pooled) = session.run(None, feed), reference.run(None, feed)
