@@ -321,3 +321,11 @@ def test_heads_that_a_reshape_counts_from_another_input():
     merged = op("Concat", batch, int64(-1), axis=0)
     e.merge = lambda x: op("Reshape", x, merged, allowzero=1)
     check_skipped([first(e.layer(e.x, "added"))])
+
+
+def test_a_fixed_scale_shares_nothing_between_tokens():
+    e = Encoder()
+    zero, weights = number(120, np.uint8), np.eye(WIDTH, dtype=np.int8)
+    values = op("QuantizeLinear", e.x, number(1 / 32), zero)
+    x = op("Mul", op("Cast", op("MatMulInteger", values, weights, zero), to=1), number(1 / 32))
+    check_skipped([e.mean(e.layer(x, "added"))])
