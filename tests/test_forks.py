@@ -25,11 +25,13 @@ sys.meta_path.insert(0, PauseInImport())
 thread = threading.Thread(target=make)
 thread.start()
 assert importing.wait(100)
-if os.fork() == 0:
+child = os.fork()
+if child == 0:
     signal.alarm(100)
     os._exit(make())
 forked.set()
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+thread.join()
 """
 
 
@@ -37,5 +39,5 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_the_child_can_make_a_session_of_its_own(tmp_path, module):
     """The thread holds the module's import lock when the fork is asked for."""
     output, errors = run_python(PROGRAM, save(tmp_path), module, OMEP_CACHE_DIR=tmp_path / "cache")
-    assert output == "4\n"
+    assert output == "4\n", errors
     assert "Exception" not in errors
