@@ -210,7 +210,7 @@ class Builder:
             (*replaced(x.shape, axis, blocks), _ROWS_AT_ONCE),
             lambda old: (*replaced(old, axis, old[axis] * _ROWS_AT_ONCE), old[axis]),
         )
-        partial = self.dense(split.reduced(op, -1).arranged(range(x.rank)), x.memory_order())
+        partial = self.dense(split.reduced(op, -1).permuted(range(x.rank)), x.memory_order())
         total = partial.reduced(op, axis)
         return total if rest.shape[axis] == 0 else total.map(op, rest.reduced(op, axis).expr)
 

@@ -142,7 +142,7 @@ def bitcast(expr: Expr, dtype: DType) -> Expr:
 
 def nearest_plus(value: Expr, zero: Expr, dtype: DType) -> Expr:
     """A float32 rounded with ties to even, plus an int32. The sum must fit the narrow type."""
-    return Compute("quantised", dtype, (value, zero))
+    return Compute("quantized", dtype, (value, zero))
 
 
 def compute(op: str, *operands: Expr | float) -> Expr:

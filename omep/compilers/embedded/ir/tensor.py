@@ -121,11 +121,11 @@ class Tensor:
 
         def change(leaf: Strided) -> Strided:
             offset = leaf.offset if start is None else leaf.offset + dot(leaf.strides, start)
-            return Strided(offset, _normalised(sizes, strides(leaf.strides)), leaf.inner)
+            return Strided(offset, _normalized(sizes, strides(leaf.strides)), leaf.inner)
 
         return Tensor(sizes, restride(self.expr, change))
 
-    def arranged(self, axes: Sequence[int | None]) -> Tensor:
+    def permuted(self, axes: Sequence[int | None]) -> Tensor:
         """Axis ``i`` is old axis ``axes[i]``, or new and of size 1. One left out stays at 0."""
         shape = (1 if axis is None else self.shape[axis] for axis in axes)
         return self.restrided(shape, lambda old: (0 if a is None else old[a] for a in axes))
@@ -133,7 +133,7 @@ class Tensor:
     def swapped(self, a: int, b: int) -> Tensor:
         axes = list(range(self.rank))
         axes[a], axes[b] = axes[b], axes[a]
-        return self.arranged(axes)
+        return self.permuted(axes)
 
     def sliced(self, axis: int, start: Size, size: Size, step: Size = 1) -> Tensor:
         axis %= self.rank
@@ -273,7 +273,7 @@ def replaced(sizes: Sequence[Size], axis: int, size: Size) -> Shape:
     return tuple(result)
 
 
-def _normalised(shape: Shape, strides: Iterable[Size]) -> Shape:
+def _normalized(shape: Shape, strides: Iterable[Size]) -> Shape:
     return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -282,7 +282,7 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     stride: Size = 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], stride = stride, stride * shape[axis]
-    return _normalised(tuple(shape), strides)
+    return _normalized(tuple(shape), strides)
 
 
 def view(buffer: Buffer, shape: Sequence[Size], order: Sequence[int] | None = None) -> Tensor:
@@ -296,7 +296,7 @@ def empty(dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = Non
 
 def position(shape: Sequence[Size], axis: int) -> Tensor:
     """Each element is its own index along the axis."""
-    strides = _normalised(tuple(shape), replaced((0,) * len(shape), axis, 1))
+    strides = _normalized(tuple(shape), replaced((0,) * len(shape), axis, 1))
     return Tensor(tuple(shape), Strided(0, strides, 0))
 
 

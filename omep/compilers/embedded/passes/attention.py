@@ -120,7 +120,7 @@ def _link(reading: Tensor, written: Tensor) -> _Link | None:
         or min(reading.rank, written.rank) < 2
     ):
         return None
-    matrix = written.arranged([written.rank - 2, written.rank - 1])
+    matrix = written.permuted([written.rank - 2, written.rank - 1])
     steps = []
     for size, read in zip(matrix.shape, reading.shape[-2:], strict=True):
         if (

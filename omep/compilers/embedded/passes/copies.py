@@ -18,7 +18,7 @@ def write_matmuls_in_place(program: Program, target: Target) -> None:
         if others or not isinstance(copy, Loop) or not copy.value.is_view:
             continue
         order = [axis for axis in copy.value.memory_order() if copy.value.shape[axis] != 1]
-        source, place = copy.value.arranged(order), copy.target.arranged(order)
+        source, place = copy.value.permuted(order), copy.target.permuted(order)
         if not source.covers_buffer or source.shape != tuple(
             s for s in step.target.shape if s != 1
         ):

@@ -43,7 +43,7 @@ def _as_rounding(node: Expr) -> Expr | None:
     if isinstance(whole, Compute) and whole.op == "sub":
         whole, zero = whole.children
     match whole:
-        case Compute(op="cast", children=(Compute(op="quantised", children=(within, added)),)):
+        case Compute(op="cast", children=(Compute(op="quantized", children=(within, added)),)):
             if added is (zero or constant(DType.INT32, 0)):
                 return compute("round_small", within)
     return None

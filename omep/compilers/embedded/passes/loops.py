@@ -47,7 +47,7 @@ def shape_loops(program: Program, target: Target) -> None:
 def merged(loop: Loop) -> Loop:
     """The loop with as few axes as can be, in the order in which its target lies in memory."""
     order = loop.target.memory_order()
-    target, value = loop.target.arranged(order), loop.value.arranged(order)
+    target, value = loop.target.permuted(order), loop.value.permuted(order)
     shape = value.merged_shape(range(value.rank), target) or [1]
     return Loop(target.regrouped(shape), value.regrouped(shape))
 
@@ -58,7 +58,7 @@ def _shaped(loop: Loop) -> Iterator[Step]:
     if _reduces_contiguous_rows(value):
         # With a last axis of size 1, the reduction runs through the lanes instead.
         axes = [*range(value.rank), None]
-        target, value = target.arranged(axes), value.arranged(axes)
+        target, value = target.permuted(axes), value.permuted(axes)
 
     rows = {axis for axis in range(value.rank - 1) if value.shape[axis] != 1}
     earlier: list[Loop] = []
@@ -124,7 +124,7 @@ def call_transposes(program: Program, target: Target) -> None:
             continue
         across = outer.index(1)
         order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
-        source, copy = step.value.arranged(order), step.target.arranged(order)
+        source, copy = step.value.permuted(order), step.target.permuted(order)
         if sym.highest(source.shape[-2] * source.shape[-1]) >= _SMALLEST_TRANSPOSE:
             replacements[step] = [Transpose.of(source, copy)]
     program.replace(replacements)

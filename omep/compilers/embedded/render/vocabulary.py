@@ -82,7 +82,7 @@ def operation(node: Compute, operands: list[str]) -> str:
     name = element_type(source)
     if node.op == "cast":
         return _cast(operands[0], source, node.dtype)
-    if node.op == "quantised":
+    if node.op == "quantized":
         return "CONVERT((vi32)({} + ROUNDER) + {}, {})".format(*operands, vector_type(node.dtype))
     if node.op == "bitcast":
         return f"({vector_type(node.dtype)}){operands[0]}"

@@ -13,7 +13,8 @@ from omep.compilers.embedded.builder import Builder, storing_cost
 from omep.compilers.embedded.ir.expr import Compute, loads
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.windows import Conv, Windows, WindowStep
-from omep.compilers.embedded.kernels.conv.calls import MOST_WINOGRAD_CHANNELS, PLANAR_FILTERS
+from omep.compilers.embedded.kernels.conv.calls import PLANAR_FILTERS
+from omep.compilers.embedded.kernels.winograd.calls import MOST_WINOGRAD_CHANNELS
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
@@ -25,7 +26,7 @@ Points = tuple[int, int]
 _CYCLES_PER_MICROSECOND = 3000
 #: Floats that memory delivers in a cycle.
 _MEMORY_RATE = 1.25
-#: The tiles that ``kernels/conv/winograd_transforms.c`` has.
+#: The tiles that ``kernels/winograd/winograd_transforms.c`` has.
 _LINES, _SQUARES = ((1, 6), (1, 8), (1, 10)), ((4, 4), (6, 6), (8, 8))
 #: Beyond it, a cell's tiles outgrow the cache.
 _LARGEST_DILATION = 32

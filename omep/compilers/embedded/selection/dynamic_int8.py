@@ -94,7 +94,7 @@ def _conv(b: Builder, step: Conv) -> None:
     rows = im2col(b, replace(windows, images=view(words.buffer, (*image, words.shape[1]))))
     a = b.contiguous_along(b.reshape(rows, (windows.pixels, rows.shape[-1])), 1)
 
-    filters = step.weights.arranged([1, 3, 4, 2])
+    filters = step.weights.permuted([1, 3, 4, 2])
     filters = b.padded(filters, [(0, 0)] * 3 + [(0, -channels % block)])
     matrix = b.reshape(filters, (columns, sym.product(filters.shape[1:]))).swapped(0, 1)
     target = view(step.target.buffer, (windows.pixels, columns))

@@ -18,11 +18,9 @@ from omep.compilers.embedded.kernels.conv.calls import (
     DirectConv,
     FilterLayout,
     PackFilters,
-    TransformFilters,
-    WeighChannels,
     WindowsStruct,
-    Winograd,
 )
+from omep.compilers.embedded.kernels.winograd.calls import TransformFilters, WeighChannels, Winograd
 from omep.compilers.embedded.selection.conv_costs import (
     FEW_CHANNELS,
     GroupCosts,
@@ -79,7 +77,7 @@ def _with_readable_images(b: Builder, step: Conv) -> Conv:
         return replace(step, windows=windows)
     _, columns, channels = step.counts
     shape = (1, columns, windows.x.taps * channels, windows.y.taps, 1)
-    weights = b.reshape(step.weights.arranged([0, 1, 4, 2, 3]), shape)
+    weights = b.reshape(step.weights.permuted([0, 1, 4, 2, 3]), shape)
     return replace(step, windows=replace(windows, x=replace(windows.x, taps=1)), weights=weights)
 
 
@@ -186,7 +184,7 @@ def _may_round_to_bf16(b: Builder, step: Conv) -> bool:
 def _in_bf16(b: Builder, step: Conv) -> None:
     (_, columns, channels), windows = step.counts, step.windows
     rows = im2col(b, replace(windows, images=bf16_bits(windows.images)))
-    filters = b.reshape(step.weights.arranged([1, 3, 4, 2]), (columns, windows.taps * channels))
+    filters = b.reshape(step.weights.permuted([1, 3, 4, 2]), (columns, windows.taps * channels))
     target = view(step.target.buffer, (windows.pixels, columns))
     gemm = bf16_gemm(b, target, rows, filters.swapped(0, 1))
     if step.bias is not None:

@@ -48,11 +48,11 @@ def _im2col(b: Builder, step: Conv) -> None:
     (_, columns, _), windows, zero = step.counts, step.windows, step.zero or _NO_ZERO
     fill = Tensor((), cast(zero.expr, windows.images.dtype))
     rows = im2col(b, windows, fill)
-    values = b.reshape(step.weights.arranged([1, 3, 4, 2]), (columns, _depth(step))).swapped(0, 1)
-    zeros = step.weights_zero and step.weights_zero.arranged([None, 0])
+    values = b.reshape(step.weights.permuted([1, 3, 4, 2]), (columns, _depth(step))).swapped(0, 1)
+    zeros = step.weights_zero and step.weights_zero.permuted([None, 0])
     target = view(step.target.buffer, (windows.pixels, columns))
     weights = Weights(values, values.dtype, zero=zeros)
-    b.emit(MatMul(target, rows, weights, zero.arranged([None] * 4)))
+    b.emit(MatMul(target, rows, weights, zero.permuted([None] * 4)))
 
 
 def _im2col_gain(b: Builder, step: Conv) -> float:

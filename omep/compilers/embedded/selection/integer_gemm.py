@@ -96,7 +96,7 @@ def _as_bytes(b: Builder, step: MatMul, is_bounded: bool = False) -> None:
     gemm = Gemm.packed("qgemm/u8s8_gemm.c", step.target, rows, packed, hands_over=True)
 
     def over_result(row: Expr) -> Expr:
-        return Tensor(values.shape, row).arranged([*[None] * (rank - 1), 1]).expr
+        return Tensor(values.shape, row).permuted([*[None] * (rank - 1), 1]).expr
 
     result = Tensor((*a.shape[:-1], values.shape[1]), Tile(DType.INT32))
     if a_zero is not _NO_ZERO and not is_bounded:
@@ -110,7 +110,7 @@ def _as_bytes(b: Builder, step: MatMul, is_bounded: bool = False) -> None:
         gemm = replace(gemm, epilogue=Epilogue.of(result))
     if is_bounded:
         b.emit(
-            _bounded(b, gemm, Tensor(a.shape, a_zero).arranged([]), b.once(_column_sums, weights))
+            _bounded(b, gemm, Tensor(a.shape, a_zero).permuted([]), b.once(_column_sums, weights))
         )
     else:
         b.emit(gemm)

@@ -45,10 +45,10 @@ def _unrolled(b: Builder, step: MatMul) -> None:
 def _as_reduction(b: Builder, step: MatMul) -> None:
     a, right, rank = as_rows(b, step.a, step.target), b.in_memory(step.b.values), step.target.rank
     space = (*a.shape, step.target.shape[-1])
-    columns = a.arranged([*range(rank), None]).broadcast_to(space)
-    rows = right.arranged([*range(rank - 2), None, rank - 2, rank - 1])
+    columns = a.permuted([*range(rank), None]).broadcast_to(space)
+    rows = right.permuted([*range(rank - 2), None, rank - 2, rank - 1])
     total = b.reduce("add", columns.map("mul", rows.expr), [rank - 1])
-    b.store(step.target, total.arranged([*range(rank - 1), rank]))
+    b.store(step.target, total.permuted([*range(rank - 1), rank]))
 
 
 UNROLLED = Kernel(

@@ -67,11 +67,11 @@ def _channelwise(
 
 
 def _depthwise(b: Builder, step: Conv) -> None:
-    _channelwise(b, step, WEIGHTED_SUM, step.weights.arranged([3, 4, 0]), step.bias)
+    _channelwise(b, step, WEIGHTED_SUM, step.weights.permuted([3, 4, 0]), step.bias)
 
 
 def _dot_products(b: Builder, step: Conv) -> None:
-    _channelwise(b, step, DOT_PRODUCT, step.weights.arranged([1, 3, 4, 2]), step.bias)
+    _channelwise(b, step, DOT_PRODUCT, step.weights.permuted([1, 3, 4, 2]), step.bias)
 
 
 def _channelwise_gain(b: Builder, step: WindowStep, passes: int = 1) -> float:
@@ -120,7 +120,7 @@ def _planar(b: Builder, step: Conv | Pool) -> None:
             groups=sym.floordiv(filters, columns),
             channels=channels,
             columns=columns,
-            weights=b.dense(step.weights.arranged([0, 2, 3, 4, 1]))
+            weights=b.dense(step.weights.permuted([0, 2, 3, 4, 1]))
             if isinstance(step, Conv)
             else None,
             bias=b.dense(step.bias) if isinstance(step, Conv) and step.bias else None,

@@ -22,7 +22,7 @@ def shared_matrix(step: MatMul) -> Tensor | None:
     values = step.b.values
     if not values.expr.axes.isdisjoint(range(values.rank - 2)):
         return None
-    return values.arranged([values.rank - 2, values.rank - 1])
+    return values.permuted([values.rank - 2, values.rank - 1])
 
 
 def has_constant_matrix(b: Builder, step: MatMul) -> bool:

@@ -15,7 +15,7 @@ from omep.graph.model import DType
 
 
 def _by_sequence(numbers: Tensor, rank: int) -> Expr:
-    return numbers.arranged([0, *[None] * (rank - 1)]).expr
+    return numbers.permuted([0, *[None] * (rank - 1)]).expr
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@
 #include "simd/dots.h"
 #define MULTIPLY_ADD(sum, a, b) dot_bf16(sum, (vi32)(a), (vi32)(b))
 #endif
-#include "gemm/tile.h"
+#include "microkernel/tile.h"
 
 #define STEPS_PER_ROUND 4
 

@@ -3,7 +3,7 @@
 #ifndef OMEP_SCORES_H
 #define OMEP_SCORES_H
 
-#include "gemm/microkernel.h"
+#include "microkernel/microkernel.h"
 
 /* A block of scores stays in the L1 cache. BLOCK_QUERIES is also the step from row to row. */
 #define BLOCK_QUERIES (PANEL >= 32 ? 2 * PANEL : 4 * PANEL)

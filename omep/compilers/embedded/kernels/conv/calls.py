@@ -22,7 +22,6 @@ from omep.graph.symbolic import Size
 MOST_TAPS, MOST_CHUNK, MOST_OFFSETS = (
     constants_of("conv/direct_conv.h")[name] for name in ("MOST_TAPS", "MOST_CHUNK", "MOST_OFFSETS")
 )
-MOST_WINOGRAD_CHANNELS = constants_of("conv/winograd.h")["MOST_WINOGRAD_CHANNELS"]
 MOST_PLANAR_DEPTH, PLANAR_FILTERS = (
     constants_of("conv/planar_conv.h")[name] for name in ("MOST_PLANAR_DEPTH", "PLANAR_FILTERS")
 )
@@ -77,30 +76,6 @@ class PackFilters(Call):
     layout: FilterLayout
     from_: Tensor
     to: Out
-
-
-@dataclass(frozen=True, eq=False)
-class TransformFilters(Call):
-    header = "conv/transform_filters.h"
-
-    points_y: int
-    points_x: int
-    taps_y: int
-    taps_x: int
-    layout: FilterLayout
-    from_: Tensor
-    transformed_layout: FilterLayout
-    to: Out
-
-
-@dataclass(frozen=True, eq=False)
-class WeighChannels(Call):
-    header = "conv/weigh_channels.h"
-
-    layout: FilterLayout
-    filters: Tensor
-    scales: Out
-    are_mixed: Out
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -179,30 +154,3 @@ class PlanarConv(MatrixCall):
         if matrix is None:
             return None
         return replace(self, out=Out(matrix), out_row=matrix.strides[0], epilogue=epilogue)
-
-
-@dataclass(frozen=True, eq=False)
-class Winograd(MatrixCall):
-    header = "conv/winograd.h"
-
-    direct: DirectConv
-    is_worthwhile: Size
-    points_y: int
-    points_x: int
-    transformed_layout: FilterLayout
-    transformed: Tensor
-    scales: Tensor
-    are_mixed: Tensor
-    epilogue: Epilogue | None = None
-    companion: Tensor | None = None
-
-    def result(self) -> Tensor | None:
-        return self.direct.result()
-
-    def finished(
-        self, matrix: Tensor | None, epilogue: Epilogue | None, companion: Tensor | None
-    ) -> Self | None:
-        direct = self.direct.finished(matrix, None, None)
-        if direct is None:
-            return None
-        return replace(self, direct=direct, epilogue=epilogue, companion=companion)

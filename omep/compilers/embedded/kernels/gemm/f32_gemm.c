@@ -1,6 +1,6 @@
 #include "gemm/f32_gemm.h"
 
-#include "gemm/tile_loop.h"
+#include "microkernel/tile_loop.h"
 
 void omep_f32_microkernel(const omep_operands *operands, int64_t rows, int64_t columns) {
   microkernel(operands, rows, columns);

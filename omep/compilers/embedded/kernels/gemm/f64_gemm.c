@@ -8,7 +8,7 @@ typedef double vdoubles __attribute__((ext_vector_type(LANES / 2)));
 #define SPLAT_A(a) (vf32)(vdoubles)(a)
 #define MULTIPLY_ADD(sum, a, b) (vf32)((vdoubles)(sum) + (vdoubles)(a) * (vdoubles)(b))
 #define ADD(a, b) (vf32)((vdoubles)(a) + (vdoubles)(b))
-#include "gemm/tile_loop.h"
+#include "microkernel/tile_loop.h"
 
 int omep_f64_gemm(omep_runtime *rt, const omep_gemm_args *args) {
   ASSERT(args->n % 2 == 0 && !args->epilogue.run);

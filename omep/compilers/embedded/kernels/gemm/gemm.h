@@ -5,7 +5,7 @@
 #ifndef OMEP_GEMM_H
 #define OMEP_GEMM_H
 
-#include "gemm/microkernel.h"
+#include "microkernel/microkernel.h"
 
 typedef struct {
   int64_t batches, m, n, k;

@@ -3,7 +3,7 @@
 #include "gemm/gemm.h"
 
 #define LOAD_B LOAD_AS_F32(B_TYPE)
-#include "gemm/tile_loop.h"
+#include "microkernel/tile_loop.h"
 
 int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
   return omep_gemm_packed(rt, args, (omep_gemm_format){microkernel, WORD, sizeof(B_TYPE)});

@@ -2,7 +2,7 @@
 #ifndef OMEP_PACK_H
 #define OMEP_PACK_H
 
-#include "gemm/microkernel.h"
+#include "microkernel/microkernel.h"
 
 /* One of `row` and `column`, the strides of the matrix, is 1. */
 void omep_pack_block(float *to, const float *from, int64_t row, int64_t column, int64_t depth,

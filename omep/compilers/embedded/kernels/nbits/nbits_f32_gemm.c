@@ -50,7 +50,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
   }
 }
 
-#include "gemm/tile_cases.h"
+#include "microkernel/tile_cases.h"
 
 static void dequantize_panel(float *restrict to, const weight_block *restrict b, int64_t blocks) {
   ROLLED for (; blocks > 0; blocks--, b++) {

@@ -149,7 +149,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
   }
 }
 
-#include "gemm/tile_cases.h"
+#include "microkernel/tile_cases.h"
 
 /* One row is bound by memory, which delivers most to several streams at once. Each stream has a
  * range of so many neighbouring panels. */

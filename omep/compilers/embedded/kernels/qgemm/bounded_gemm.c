@@ -133,7 +133,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
   }
 }
 
-#include "gemm/tile_cases.h"
+#include "microkernel/tile_cases.h"
 
 static void centre_and_finish(const omep_arg *own, void *tile, int64_t tile_row, int64_t row,
                               int64_t row_end, int64_t first, int64_t end) {

@@ -59,7 +59,7 @@ def _real_tokens(b: Builder, op: Operation) -> Tensor:
     if mask is None:
         return Tensor(shape[:1], constant(DType.INT32, 0))
     is_real = require_sizes(b, mask, shape, "the mask").map("equal", 1)
-    return b.reduce("add", Tensor(shape, cast(is_real.expr, DType.INT32)), [1]).arranged([0])
+    return b.reduce("add", Tensor(shape, cast(is_real.expr, DType.INT32)), [1]).permuted([0])
 
 
 @operator(

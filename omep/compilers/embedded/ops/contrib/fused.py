@@ -64,7 +64,7 @@ def lower_fused_matmul(b: Builder, op: Operation) -> Tensor:
         if op.attribute(f"transBatch{side}", 0):
             if x.rank < 3 or op[0].rank != op[1].rank:
                 raise UnsupportedError("the ranks do not allow transposing the batch")
-            x = x.arranged([*range(1, x.rank - 1), 0, x.rank - 1])
+            x = x.permuted([*range(1, x.rank - 1), 0, x.rank - 1])
         return x.swapped(-1, -2) if op.attribute(f"trans{side}", 0) else x
 
     product = matmul(b, operand(op[0], "A"), operand(op[1], "B"))

@@ -67,7 +67,7 @@ def _lengths(b: Builder, seqlens: Tensor, total_input: Tensor, batch: Size, new:
 def _positions(b: Builder, ids: Tensor | None, lengths: _Lengths, new: Size) -> Tensor:
     shape = (lengths.keys.shape[0], new)
     if ids is None:
-        return b.dense(position(shape, 1).map("add", lengths.starts.arranged([0, None]).expr))
+        return b.dense(position(shape, 1).map("add", lengths.starts.permuted([0, None]).expr))
     if ids.rank != 2:
         raise UnsupportedError("position_ids is no matrix")
     fits = sym.equal(ids.shape[0], shape[0]) * (1 - sym.less(ids.shape[1], new))

@@ -10,6 +10,7 @@ from omep.compilers.embedded.ir.attention import MASKED
 from omep.compilers.embedded.ir.tensor import Shape, Tensor, position, replaced
 from omep.compilers.embedded.ops.contrib.fused import with_bias
 from omep.compilers.embedded.ops.linalg.matmul import matmul
+from omep.compilers.embedded.ops.linalg.quantized import quantized_matmul
 from omep.compilers.embedded.ops.nn.attention import (
     after_past,
     attention_of,
@@ -20,7 +21,6 @@ from omep.compilers.embedded.ops.nn.attention import (
     with_score_mod,
 )
 from omep.compilers.embedded.ops.quantization.linear import quantized, require_bytes
-from omep.compilers.embedded.ops.quantization.quantized import quantized_matmul
 from omep.compilers.embedded.ops.registry import MICROSOFT, Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
@@ -40,7 +40,7 @@ def _masked_by_ends(b: Builder, ends: Tensor, shape: Shape, is_projecting: bool)
     end, start = (ends.sliced(0, first, batch) for first in (0, batch * has_starts))
     if is_projecting:
         b.require_all(end.map("less", 0).map("not"), "a length is negative", argument=True)
-    end, start = (x.arranged([0, None, None, None]) for x in (end, start))
+    end, start = (x.permuted([0, None, None, None]) for x in (end, start))
     key = cast(position(shape, 3).expr, DType.INT32)
     is_before = compute("less", key, start.map("mul", from_size(has_starts, DType.INT32)).expr)
     return Tensor(shape, compute("or", is_before, compute("less_equal", end.expr, key)))
@@ -53,7 +53,7 @@ def _masked_keys(b: Builder, mask: Tensor, sizes: Shape, is_projecting: bool) ->
         return _masked_by_ends(b, mask, (batch, 1, 1, keys), is_projecting)
     if mask.rank == 3:
         mask = require_sizes(b, mask, sizes, "the mask")
-        return mask.arranged([0, None, 1, 2]).map("less_equal", 0)
+        return mask.permuted([0, None, 1, 2]).map("less_equal", 0)
     if mask.rank != 2:
         raise UnsupportedError("the mask has not one, two or three axes")
     rows, columns = mask.shape
@@ -182,7 +182,7 @@ def _after_projection(
         if past is not None:
             past = require_sizes(b, past, replaced(present.shape, 3, before), "the past")
             present = after_past(b, past, present)
-            k, v = (present.sliced(0, i, 1).arranged(range(1, 5)) for i in range(2))
+            k, v = (present.sliced(0, i, 1).permuted(range(1, 5)) for i in range(2))
     return [_attend(b, op, [q, k, v], before, mask, bias), present]
 
 

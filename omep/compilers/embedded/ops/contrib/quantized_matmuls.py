@@ -22,7 +22,7 @@ def lower_matmul_integer_to_float(b: Builder, op: Operation) -> Tensor:
     op.require_types(DType.FLOAT32, position=2)
     operands = op[0], op[1], op.optional(4), op.optional(5)
     sums = lower_matmul_integer(b, replace(op, inputs=operands))
-    scales = (x.arranged([]) if x.count == 1 else x for x in (op[2], op[3]))
+    scales = (x.permuted([]) if x.count == 1 else x for x in (op[2], op[3]))
     scale = b.in_memory(b.elementwise(functools.partial(compute, "mul"), *scales))
     real = Tensor(sums.shape, cast(sums.expr, DType.FLOAT32))
     return with_bias(

@@ -10,7 +10,7 @@ from omep.compilers.embedded.ir.arithmetic import cast, compute
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ir.windows import Conv, Slide, Windows
 from omep.compilers.embedded.ops.conv import sliding
-from omep.compilers.embedded.ops.quantization.quantized import Quantized
+from omep.compilers.embedded.ops.linalg.quantized import Quantized
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.conv_costs import microseconds, ort_conv_cycles, qlinear_gain
 from omep.graph import symbolic as sym
@@ -86,19 +86,19 @@ def integer_conv(b: Builder, op: Operation, x: Quantized, weights: Quantized) ->
     """The int32 sums, zero points taken off. The operation's inputs are the real values."""
     step = replace(
         _step_of(b, op, x.values, weights.values),
-        zero=Tensor(x.values.shape, x.zero).arranged([]),
-        weights_zero=weights.values.part(weights.zero).arranged([0]),
+        zero=Tensor(x.values.shape, x.zero).permuted([]),
+        weights_zero=weights.values.part(weights.zero).permuted([0]),
     )
     return sliding.from_images(sliding.emit_windows(b, step), x.values.rank - 2)
 
 
 def _quantized_conv(b: Builder, op: Operation, x: Quantized, weights: Quantized) -> Tensor:
     sums, by_filter = integer_conv(b, op, x, weights), [None, 0, *[None] * (op[0].rank - 2)]
-    scales = Tensor(weights.values.shape, weights.scale).arranged(by_filter)
+    scales = Tensor(weights.values.shape, weights.scale).permuted(by_filter)
     real = Tensor(sums.shape, cast(sums.expr, DType.FLOAT32))
     real = real.map("mul", compute("mul", x.scale, scales.expr))
     bias = bias_of(op, weights_shape(op)[0])
-    return real.map("add", b.in_memory(bias).arranged(by_filter).expr) if bias else real
+    return real.map("add", b.in_memory(bias).permuted(by_filter).expr) if bias else real
 
 
 @operator("Conv", reads=Reads.MEMORY)

@@ -76,11 +76,11 @@ def slides(op: Operation, kernel: Sequence[int]) -> list[tuple[Slide, Size]]:
 
 def as_images(x: Tensor) -> Tensor:
     """From ONNX's order of axes to (images, height, width, channels)."""
-    return x.arranged([0, 2, 3, 1] if x.rank == 4 else [0, None, 2, 1])
+    return x.permuted([0, 2, 3, 1] if x.rank == 4 else [0, None, 2, 1])
 
 
 def from_images(images: Tensor, rank: int) -> Tensor:
-    return images.arranged([0, 3, 1, 2] if rank == 2 else [0, 3, 2])
+    return images.permuted([0, 3, 1, 2] if rank == 2 else [0, 3, 2])
 
 
 def both_slides(slides: Sequence[Slide]) -> tuple[Slide, Slide]:

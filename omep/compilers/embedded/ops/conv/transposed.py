@@ -102,7 +102,7 @@ def _all_phases_at_once(
     weights = weights.regrouped((columns, channels, high, y.stride, wide, x.stride))
     weights = weights.sliced(2, high - 1, high, -1).sliced(4, wide - 1, wide, -1)
     count = y.stride * x.stride * columns
-    weights = b.reshape(weights.arranged([3, 5, 0, 1, 2, 4]), (1, count, channels, high, wide))
+    weights = b.reshape(weights.permuted([3, 5, 0, 1, 2, 4]), (1, count, channels, high, wide))
     bias = bias and b.reshape(bias.broadcast_to((y.stride * x.stride, columns)), (count,))
     step = conv_step(Windows(images, *slides), weights, bias)
     emit_for_kernel(b, step)
@@ -120,7 +120,7 @@ def _all_phases_at_once(
         phase = index.map("sub", compute("mul", pixel.expr, s.stride))
         steps = sliding.offsets(phase, phases, axis + 2).expr
         offsets.append(sliding.offsets(pixel, phases, axis).map("add", steps))
-    corner = phases.arranged([0, None, None, 5])
+    corner = phases.permuted([0, None, None, 5])
     return sliding.looked_up(b, corner, dict(zip((1, 2), offsets, strict=True)))
 
 

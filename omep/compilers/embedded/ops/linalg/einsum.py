@@ -21,10 +21,10 @@ class _Term:
     tensor: Tensor
     labels: list[Label]
 
-    def arranged(self, labels: Sequence[Label]) -> Tensor:
+    def permuted(self, labels: Sequence[Label]) -> Tensor:
         """With size 1 for a label that it lacks."""
         places = {label: axis for axis, label in enumerate(self.labels)}
-        return self.tensor.arranged([places.get(label) for label in labels])
+        return self.tensor.permuted([places.get(label) for label in labels])
 
 
 def _labels(text: str, rank: int) -> list[Label]:
@@ -69,7 +69,7 @@ def _diagonal(b: Builder, x: Tensor, labels: list[Label]) -> _Term:
 def _summed(b: Builder, term: _Term, wanted: Sequence[Label]) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in wanted]
     kept = [label for label in term.labels if label in wanted]
-    return _Term(_Term(b.reduce("add", term.tensor, axes), term.labels).arranged(kept), kept)
+    return _Term(_Term(b.reduce("add", term.tensor, axes), term.labels).permuted(kept), kept)
 
 
 def _product(b: Builder, left: _Term, right: _Term, wanted: Sequence[Label]) -> _Term:
@@ -81,15 +81,15 @@ def _product(b: Builder, left: _Term, right: _Term, wanted: Sequence[Label]) -> 
     columns = [label for label in right.labels if label not in left.labels]
     labels = [*batch, *rows, *columns]
     if not inner:
-        x, y = left.arranged(labels), right.arranged(labels)
+        x, y = left.permuted(labels), right.permuted(labels)
         shape = b.broadcast_shape(x.shape, y.shape)
         return _Term(x.broadcast_to(shape).map("mul", y.broadcast_to(shape).expr), labels)
 
-    depth = b.broadcast_shape(left.arranged(inner).shape, right.arranged(inner).shape)
-    height, width = left.arranged(rows).shape, right.arranged(columns).shape
+    depth = b.broadcast_shape(left.permuted(inner).shape, right.permuted(inner).shape)
+    height, width = left.permuted(rows).shape, right.permuted(columns).shape
 
     def matrices(term: _Term, own: list[Label]) -> Tensor:
-        x = term.arranged([*batch, *own, *inner])
+        x = term.permuted([*batch, *own, *inner])
         outer, across = x.shape[: len(batch)], x.shape[len(batch) : len(batch) + len(own)]
         x = x.broadcast_to((*outer, *across, *depth))
         return b.reshape(x, (*outer, sym.product(across), sym.product(depth)))
@@ -107,4 +107,4 @@ def lower_einsum(b: Builder, op: Operation) -> Tensor:
     while terms:
         term = terms.pop(0)
         total = _product(b, total, term, [*wanted, *(x for later in terms for x in later.labels)])
-    return _summed(b, total, wanted).arranged(wanted)
+    return _summed(b, total, wanted).permuted(wanted)

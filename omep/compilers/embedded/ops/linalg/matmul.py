@@ -9,8 +9,8 @@ from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_c
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ops.linalg.quantized import Quantized, quantized_matmul
 from omep.compilers.embedded.ops.linalg.weights import before_widening, matmul_with_matrix
-from omep.compilers.embedded.ops.quantization.quantized import Quantized, quantized_matmul
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.packing import with_unit_stride
 from omep.compilers.embedded.selection.table import emit_for_kernel
@@ -62,11 +62,11 @@ def with_vectors_as_matrices(
     if left.rank == 0 or right.rank == 0:
         raise UnsupportedError("an operand is a scalar")
     result = multiply(
-        left.arranged([None, 0]) if left.rank == 1 else left,
-        right.arranged([0, None]) if right.rank == 1 else right,
+        left.permuted([None, 0]) if left.rank == 1 else left,
+        right.permuted([0, None]) if right.rank == 1 else right,
     )
     dropped = [result.rank - 2] * (left.rank == 1) + [result.rank - 1] * (right.rank == 1)
-    return result.arranged([axis for axis in range(result.rank) if axis not in dropped])
+    return result.permuted([axis for axis in range(result.rank) if axis not in dropped])
 
 
 @operator("MatMul", reads=Reads.MEMORY)

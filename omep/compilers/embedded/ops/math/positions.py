@@ -49,7 +49,7 @@ def lower_one_hot(b: Builder, op: Operation) -> Tensor:
     (depth,) = b.sizes(Tensor(op[1].shape, cast(op[1].expr, DType.INT64)))
     b.require(sym.less(0, depth), "depth is {}", depth, argument=True)
     shape = b.require_shape((*indices.shape[:axis], depth, *indices.shape[axis:]))
-    spread = indices.arranged([*range(axis), None, *range(axis, indices.rank)])
+    spread = indices.permuted([*range(axis), None, *range(axis, indices.rank)])
     index = cast(spread.expr, DType.INT64)
     index = compute(
         "where", compute("less", index, 0), compute("add", index, from_size(depth)), index

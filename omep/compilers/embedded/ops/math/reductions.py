@@ -46,7 +46,7 @@ def _axes(b: Builder, op: Operation) -> list[int]:
 def finish_reduction(op: Operation, result: Tensor, axes: Sequence[int]) -> Tensor:
     if op.attribute("keepdims", 1):
         return result
-    return result.arranged([axis for axis in range(result.rank) if axis not in axes])
+    return result.permuted([axis for axis in range(result.rank) if axis not in axes])
 
 
 @operator("ReduceMax", "ReduceMin")

@@ -61,7 +61,7 @@ def attention_of(b: Builder, q: Tensor, k: Tensor, v: Tensor, scale: float | Non
 
     def for_each_head(x: Tensor) -> Tensor:
         x = x.restrided((batch, shared, keys, x.shape[3]), lambda strides: strides)
-        return x.arranged([0, 1, None, 2, 3]).broadcast_to((batch, shared, group, *x.shape[2:]))
+        return x.permuted([0, 1, None, 2, 3]).broadcast_to((batch, shared, group, *x.shape[2:]))
 
     # The heads of a token lie together, so joining them costs nothing.
     target = empty(DType.FLOAT32, (batch, shared, group, queries, v.shape[3]), [0, 3, 1, 2, 4])
@@ -105,7 +105,7 @@ def _given_mask(b: Builder, mask: Tensor, matrix: Shape) -> Tensor:
         raise UnsupportedError("the mask's rank or type is not supported")
     for axis in (-2, -1):
         b.require_equal(mask.shape[axis], matrix[axis], "the sizes of the mask and the scores")
-    mask = b.shareable(mask).arranged([*[None] * (4 - mask.rank), *range(mask.rank)])
+    mask = b.shareable(mask).permuted([*[None] * (4 - mask.rank), *range(mask.rank)])
     mask = mask.restrided((*mask.shape[:2], *matrix), lambda strides: strides)
     if mask.dtype == DType.BOOL:
         return Tensor(mask.shape, compute("where", mask.expr, 0, MASKED))

@@ -32,7 +32,7 @@ def _input(b: Builder, op: Operation, at: int, shape: Shape) -> Tensor:
 
 
 def _of_direction(x: Tensor, direction: int, axis: int = 0) -> Tensor:
-    return x.sliced(axis, direction, 1).arranged([a for a in range(x.rank) if a != axis])
+    return x.sliced(axis, direction, 1).permuted([a for a in range(x.rank) if a != axis])
 
 
 def _packed(b: Builder, weights: Tensor) -> Tensor:

@@ -211,7 +211,7 @@ def lower_space_to_depth(b: Builder, op: Operation) -> Tensor:
 
     spread = x.restrided((batch, side, side, channels, height, width), strides)
     if op.attribute("mode", "DCR") != "DCR":
-        spread = spread.arranged([0, 3, 1, 2, 4, 5])
+        spread = spread.permuted([0, 3, 1, 2, 4, 5])
     b.gain -= microseconds(sym.hint(x.count) * (x.innermost_axis() != 1))
     result = empty(x.dtype, (batch, side * side * channels, height, width), x.memory_order())
     b.store(result.regrouped(spread.shape), spread)

@@ -22,7 +22,7 @@ def rows_at(b: Builder, table: Tensor, positions: Tensor) -> Tensor:
 
 def _signed(b: Builder, sin: Tensor) -> Tensor:
     """[batch, length, 2, angle]: minus the sines, and the sines."""
-    both = sin.arranged([0, 1, None, 2]).broadcast_to((*sin.shape[:2], 2, sin.shape[2]))
+    both = sin.permuted([0, 1, None, 2]).broadcast_to((*sin.shape[:2], 2, sin.shape[2]))
     is_first = position(both.shape, 2).map("equal", 0).expr
     return b.dense(Tensor(both.shape, compute("where", is_first, both.map("neg").expr, both.expr)))
 
@@ -32,7 +32,7 @@ def rotate(b: Builder, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
     x, half, size = b.in_memory(x), cos.shape[2], x.shape[3]
     result = empty(x.dtype, x.shape, [*(axis for axis in x.memory_order() if axis != 3), 3])
     if interleaved:
-        c, s = (table.arranged([0, None, 1, 2]).expr for table in (cos, sin))
+        c, s = (table.permuted([0, None, 1, 2]).expr for table in (cos, sin))
         for own, combine in enumerate(("sub", "add")):
             cross = x.sliced(3, 1 - own, half, 2).map("mul", s)
             turned = x.sliced(3, own, half, 2).map("mul", c).map(combine, cross.expr)
@@ -40,9 +40,9 @@ def rotate(b: Builder, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool
     else:
         shape = (*x.shape[:3], 2, half)
         place, halves = (y.sliced(3, 0, 2 * half).regrouped(shape) for y in (result, x))
-        signed = b.once(_signed, sin).arranged([0, None, 1, 2, 3])
+        signed = b.once(_signed, sin).permuted([0, None, 1, 2, 3])
         cross = halves.sliced(3, 1, 2, -1).map("mul", signed.expr)
-        straight = halves.map("mul", cos.arranged([0, None, 1, None, 2]).expr)
+        straight = halves.map("mul", cos.permuted([0, None, 1, None, 2]).expr)
         b.store(place, straight.map("add", cross.expr))
     if (rest := size - 2 * half) != 0:
         b.store(result.sliced(3, 2 * half, rest), x.sliced(3, 2 * half, rest))

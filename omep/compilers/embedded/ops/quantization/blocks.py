@@ -116,7 +116,7 @@ def lower_gather_block_quantized(b: Builder, op: Operation) -> Tensor:
     spread = [*[None] * axis, *range(indices.rank), *[None] * (table.rank - axis - 1)]
     return (
         Tensor(indices.shape, is_inside)
-        .arranged(spread)
+        .permuted(spread)
         .broadcast_to(real.shape)
         .map("where", real.expr, 0)
     )

@@ -12,8 +12,8 @@ from omep.compilers.embedded.ir.expr import Compute, Expr, loads
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
+from omep.compilers.embedded.ops.linalg.quantized import BYTES, Quantized, integer_matmul
 from omep.compilers.embedded.ops.linalg.weights import before_widening
-from omep.compilers.embedded.ops.quantization.quantized import BYTES, Quantized, integer_matmul
 from omep.compilers.embedded.ops.quantization.unpacking import FOUR_BITS, integers_of
 from omep.compilers.embedded.ops.registry import Operation, Reads, normal_axes, operator
 from omep.compilers.embedded.selection.nbits_gemm import BLOCK_SIZES
@@ -32,11 +32,11 @@ def spread(b: Builder, x: Tensor, parameter: Tensor, axis: int, block: int = 0) 
         raise UnsupportedError("the rank of a scale or a zero point does not fit")
     if not block:
         b.require_equal(parameter.shape[0], x.shape[axis], "the counts of scales and of slices")
-        return parameter.arranged([0 if a == axis else None for a in range(x.rank)]).expr
+        return parameter.permuted([0 if a == axis else None for a in range(x.rank)]).expr
     blocks = sym.ceildiv(x.shape[axis], block)
     for have, want in zip(parameter.shape, replaced(x.shape, axis, blocks), strict=True):
         b.require_equal(have, want, "the counts of scales and of blocks")
-    repeated = parameter.arranged([*range(axis + 1), None, *range(axis + 1, x.rank)])
+    repeated = parameter.permuted([*range(axis + 1), None, *range(axis + 1, x.rank)])
     repeated = repeated.broadcast_to(replaced(repeated.shape, axis + 1, block))
     return b.reshape(repeated, replaced(x.shape, axis, blocks * block)).expr
 
@@ -109,11 +109,11 @@ def _as_weights(b: Builder, op: Operation, real: Tensor, zero: Tensor | None) ->
     zero = zero and Tensor(scale.shape, cast(zero.expr, DType.FLOAT32))
     order = [0, 1] if op.axis(2, 1) == 0 else [1, 0]
     first, second = (real.strides[axis] for axis in order)
-    b.dequantized[real.arranged(order)] = Weights(
+    b.dequantized[real.permuted(order)] = Weights(
         values,
         dtype,
-        before_widening(scale).arranged(order),
-        zero and zero.arranged(order),
+        before_widening(scale).permuted(order),
+        zero and zero.permuted(order),
         op.attribute("block_size"),
         (first, second),
     )
@@ -139,7 +139,7 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
 @operator("DynamicQuantizeLinear", reads=Reads.MEMORY)
 def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     x = b.in_memory(op[0])
-    rows = x.arranged([*x.memory_order(), None]) if x.rank else x.arranged([None, None])
+    rows = x.permuted([*x.memory_order(), None]) if x.rank else x.permuted([None, None])
     # As in ORT, a NaN has no say in the range, which the whole batch shares.
     rows = rows.map("equal", rows.expr).map("where", rows.expr, 0)
     # One loop finds both ends of a row while it is in the cache: the highest, and minus the lowest.
@@ -148,7 +148,7 @@ def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     is_first = compute("equal", position(pairs, len(pairs) - 1).expr, 0)
     ends = b.dense(Tensor(pairs, compute("where", is_first, highest, compute("neg", lowest))))
     ends = b.dense(b.reshape(b.reduce("max", ends, range(ends.rank - 1)), (2,)).map("max", 0))
-    above, below = (ends.sliced(0, i, 1).arranged([]) for i in range(2))
+    above, below = (ends.sliced(0, i, 1).permuted([]) for i in range(2))
 
     span = above.map("add", below.expr)
     step = compute("where", compute("equal", span.expr, 0), 1, compute("div", span.expr, 255))

@@ -54,11 +54,11 @@ def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
     spread = [*before, *[None] * indices.rank, *after]
     if (index := as_size(indices.expr)) is not None and sym.lowest(indices.count) > 0:
-        return data.sliced(axis, index, 1).arranged(spread).broadcast_to(shape)
+        return data.sliced(axis, index, 1).permuted(spread).broadcast_to(shape)
     data = b.in_memory(data)
-    placed = indices.arranged([*[None] * len(before), *range(indices.rank), *[None] * len(after)])
+    placed = indices.permuted([*[None] * len(before), *range(indices.rank), *[None] * len(after)])
     shift = compute("mul", placed.expr, from_size(data.strides[axis]))
-    return shifted(data.arranged(spread).broadcast_to(shape), shift)
+    return shifted(data.permuted(spread).broadcast_to(shape), shift)
 
 
 @operator("Gather", reads=Reads.MEMORY, accepts=HALVES)
@@ -93,7 +93,7 @@ def tuple_offsets(
     indices = b.in_memory(indices)
     offsets = Tensor(indices.shape[:-1], from_size(0))
     for part, axis in enumerate(axes):
-        column = indices.sliced(-1, part, 1).arranged(range(offsets.rank))
+        column = indices.sliced(-1, part, 1).permuted(range(offsets.rank))
         index = checked_indices(b, column, data.shape[axis], unless=unless)
         offsets = index.map("mul", from_size(data.strides[axis])).map("add", offsets.expr)
     return offsets
@@ -120,7 +120,7 @@ def lower_gather_nd(b: Builder, op: Operation) -> Tensor:
     data = data if is_empty == 0 else _unhoistable(b, data)
     offsets = tuple_offsets(b, data, indices, range(batch, batch + depth), is_empty)
     outer, rest = offsets.shape, range(batch + depth, data.rank)
-    shift = offsets.arranged([*range(len(outer)), *[None] * len(rest)]).expr
-    spread = data.arranged([*range(batch), *[None] * (len(outer) - batch), *rest])
+    shift = offsets.permuted([*range(len(outer)), *[None] * len(rest)]).expr
+    spread = data.permuted([*range(batch), *[None] * (len(outer) - batch), *rest])
     shape = (*outer, *data.shape[batch + depth :])
     return shifted(spread.restrided(shape, lambda strides: strides), shift)

@@ -50,7 +50,7 @@ def lower_pad(b: Builder, op: Operation) -> Tensor:
     if (given := op.optional(2)) is not None:
         if given.count != 1:
             raise UnsupportedError("the value is not a scalar")
-        value = given.arranged([])
+        value = given.permuted([])
     result = b.padded(x, widths, value, order)
     if value.elements() == [constant(x.dtype, 0)]:
         b.unpadded[result] = x, widths

@@ -98,7 +98,7 @@ def lower_unsqueeze(b: Builder, op: Operation) -> Tensor:
     axes = op.integers(b, "axes", 1) or []
     rank = op[0].rank + len(axes)
     new, old = normal_axes(axes, rank), iter(range(op[0].rank))
-    return op[0].arranged([None if axis in new else next(old) for axis in range(rank)])
+    return op[0].permuted([None if axis in new else next(old) for axis in range(rank)])
 
 
 @operator("Squeeze", accepts=HALVES)
@@ -111,7 +111,7 @@ def lower_squeeze(b: Builder, op: Operation) -> Tensor:
     axes = normal_axes(axes, x.rank)
     for axis in axes:
         b.require(sym.equal(x.shape[axis], 1), "an axis has size {}, not 1", x.shape[axis])
-    return x.arranged([axis for axis in range(x.rank) if axis not in axes])
+    return x.permuted([axis for axis in range(x.rank) if axis not in axes])
 
 
 @operator("Transpose", accepts=HALVES)
@@ -119,7 +119,7 @@ def lower_transpose(b: Builder, op: Operation) -> Tensor:
     order = op.attribute("perm") or range(op[0].rank)[::-1]
     if sorted(order) != list(range(op[0].rank)):
         raise UnsupportedError("perm is no permutation of the axes")
-    return op[0].arranged(order)
+    return op[0].permuted(order)
 
 
 @operator("Expand", accepts=HALVES)

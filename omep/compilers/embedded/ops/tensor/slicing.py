@@ -135,6 +135,6 @@ def lower_tile(b: Builder, op: Operation) -> Tensor:
     if len(repeats) != x.rank:
         raise UnsupportedError("there is not one count for each axis")
     pairs = b.require_shape([size for pair in zip(repeats, x.shape, strict=True) for size in pair])
-    spread = x.arranged([part for axis in range(x.rank) for part in (None, axis)])
+    spread = x.permuted([part for axis in range(x.rank) for part in (None, axis)])
     shape = [pairs[2 * axis] * pairs[2 * axis + 1] for axis in range(x.rank)]
     return b.reshape(spread.broadcast_to(pairs), shape)

@@ -136,7 +136,7 @@ def _bound_loads(body: Expr) -> list[Load]:
 
 def split_rows(x: Tensor, sequences: Size, tokens: Size, axis: int = 0) -> Tensor:
     """By token, from a tensor with one axis for the tokens of all sequences."""
-    x = x.arranged([axis, *(a for a in range(x.rank) if a != axis)])
+    x = x.permuted([axis, *(a for a in range(x.rank) if a != axis)])
     return x.restrided((sequences, tokens, *x.shape[1:]), lambda old: (old[0] * tokens, *old))
 
 

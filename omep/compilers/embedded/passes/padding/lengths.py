@@ -24,7 +24,7 @@ def _combined(b: Builder, op: str, flags: Tensor, kept: list[int]) -> Tensor:
     total = b.reduce(op, numbers, [axis for axis in range(flags.rank) if axis not in kept])
     return Tensor(
         tuple(flags.shape[axis] for axis in kept),
-        compute("less", 0, b.in_memory(total).arranged(kept).expr),
+        compute("less", 0, b.in_memory(total).permuted(kept).expr),
     )
 
 
@@ -57,7 +57,7 @@ def _has_plain_keys(b: Builder, mask: KeyMask, ends: Tensor) -> Expr:
     is_plain = Tensor(penalties.shape, compute("less", _PLAIN, penalties.expr))
     found = _combined(b, "max", is_plain, list(range(penalties.rank - 1)))
     if mask.drops_queries:
-        end = ends.arranged([0, *[None] * (found.rank - 1)]).expr
+        end = ends.permuted([0, *[None] * (found.rank - 1)]).expr
         found = found.map("or", compute("less_equal", end, position(found.shape, -1).expr))
     return _combined(b, "min", found, [0]).expr
 
@@ -79,7 +79,7 @@ def kept_lengths(b: Builder, proof: Proof, real: Tensor) -> Tensor:
     needed = _either([real, *(_let_through(b, x, proof.grid) for x in proof.flags)])
     after = needed.map("where", position(needed.shape, 1).map("add", 1).expr, 0)
     ends = b.reduce("max", after, [1]).map("max", proof.first_tokens).map("min", tokens)
-    ends = b.in_memory(ends).arranged([0])
+    ends = b.in_memory(ends).permuted([0])
     holds = _are_entries_moderate(b, proof)
     for mask in proof.masks:
         holds = holds.map("and", _has_plain_keys(b, mask, ends))

@@ -115,13 +115,13 @@ class TokenPacking:
         """Fills a buffer of the old layout. Tokens that are not real get zeros by default."""
         layout = self._proof.layouts[buffer]
         shape = (layout.sequences, layout.groups, layout.tokens, layout.width)
-        start, length = (x.arranged([0, None, None, None]) for x in (self._starts, self._lengths))
+        start, length = (x.permuted([0, None, None, None]) for x in (self._starts, self._lengths))
         token = position(shape, 2)
         # Both sides of a choice are computed, so the row must exist.
         row = token.map("min", length.map("sub", 1).expr).map("add", start.expr)
         within = view(self._buffers[buffer], (1, layout.groups, 1, layout.width)).load
         value = Load(within.buffer, within.at, row.map("mul", layout.row).expr)
-        is_real = real.arranged([0, None, 1, None]) if real else token.map("less", length.expr)
+        is_real = real.permuted([0, None, 1, None]) if real else token.map("less", length.expr)
         chosen = compute("where", is_real.expr, value, otherwise or constant(buffer.dtype, 0))
         axes = [0, 1, 2, 3] if layout.groups > 1 else [0, 2, 3]
-        return Loop(view(into, shape).arranged(axes), Tensor(shape, chosen).arranged(axes))
+        return Loop(view(into, shape).permuted(axes), Tensor(shape, chosen).permuted(axes))

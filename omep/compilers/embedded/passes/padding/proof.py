@@ -57,7 +57,7 @@ class KeyMask:
 def by_token(matrices: Tensor) -> Tensor:
     """An operand of attention, over (sequences, tokens, heads ..., columns)."""
     last = matrices.rank - 1
-    return matrices.arranged([0, last - 1, *range(1, last - 1), last])
+    return matrices.permuted([0, last - 1, *range(1, last - 1), last])
 
 
 class Proof:
@@ -302,5 +302,5 @@ def _products(step: MatMul) -> Tensor | None:
     if not (a.dtype == step.b.format and a.dtype.is_float and a.rank == b.rank > 2):
         return None
     axes = list(range(a.rank))
-    left, right = a.arranged([*axes, None]), b.arranged([*axes[:-2], None, *axes[-2:]])
+    left, right = a.permuted([*axes, None]), b.permuted([*axes[:-2], None, *axes[-2:]])
     return Tensor((*a.shape, b.shape[-1]), compute("mul", left.expr, right.expr))

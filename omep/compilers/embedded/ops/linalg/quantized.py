@@ -53,7 +53,7 @@ class Quantized:
 
     def moved(self, values: Tensor, axes: Sequence[int | None]) -> Quantized:
         """For rearranged values, given where the axes of the zero and the scale went."""
-        zero, scale = (Tensor(self.values.shape, x).arranged(axes) for x in (self.zero, self.scale))
+        zero, scale = (Tensor(self.values.shape, x).permuted(axes) for x in (self.zero, self.scale))
         return Quantized(values, zero.expr, scale.expr)
 
 
@@ -69,6 +69,6 @@ def integer_matmul(b: Builder, left: Quantized, right: Quantized) -> Tensor:
 def quantized_matmul(b: Builder, left: Quantized, right: Quantized) -> Tensor:
     """The float32 product with a matrix."""
     sums = integer_matmul(b, left, right)
-    by_column = Tensor(right.values.shape, right.scale).arranged([*[None] * (sums.rank - 1), 1])
+    by_column = Tensor(right.values.shape, right.scale).permuted([*[None] * (sums.rank - 1), 1])
     scale = compute("mul", left.scale, by_column.expr)
     return Tensor(sums.shape, cast(sums.expr, DType.FLOAT32)).map("mul", scale)

@@ -1,6 +1,6 @@
-#include "conv/winograd_cells.h"
+#include "winograd/winograd_cells.h"
 
-#include "conv/winograd_check.h"
+#include "winograd/winograd_check.h"
 
 static float padding[MOST_WINOGRAD_CHANNELS];
 

@@ -1,6 +1,6 @@
 /* Makes `microkernel`, whose step is one element of A, from the macros of tile.h. Define ADD too if
  * the sums are not floats. */
-#include "gemm/tile.h"
+#include "microkernel/tile.h"
 
 #ifndef ADD
 #define ADD(a, b) ((a) + (b))
@@ -86,7 +86,7 @@ static __attribute__((noinline)) void multiply_streams(const omep_operands *in, 
   }
 }
 
-#include "gemm/tile_cases.h"
+#include "microkernel/tile_cases.h"
 
 INLINE void microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
   const int64_t streamed = columns / (STREAMS * PANEL) * STREAMS * PANEL;

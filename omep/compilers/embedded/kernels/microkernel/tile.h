@@ -3,7 +3,7 @@
 #ifndef OMEP_TILE_H
 #define OMEP_TILE_H
 
-#include "gemm/microkernel.h"
+#include "microkernel/microkernel.h"
 
 #ifndef MULTIPLY_ADD
 #define MULTIPLY_ADD(sum, a, b) ((sum) + (a) * (b))

@@ -6,7 +6,7 @@
 #ifndef OMEP_WINOGRAD_CHECK_H
 #define OMEP_WINOGRAD_CHECK_H
 
-#include "conv/weigh_channels.h"
+#include "winograd/weigh_channels.h"
 
 /* How many times larger than a window's largest input the tile's may be. */
 #define LARGEST_CONTRAST 32

@@ -1,6 +1,6 @@
-#include "conv/transform_filters.h"
+#include "winograd/transform_filters.h"
 
-#include "conv/cook_toom.h"
+#include "winograd/cook_toom.h"
 
 /* Vectors that share each pass over the coefficients. */
 #define RUN 8

@@ -1,6 +1,6 @@
-#include "conv/cook_toom.h"
-#include "conv/weigh_channels.h"
-#include "conv/winograd.h"
+#include "winograd/cook_toom.h"
+#include "winograd/weigh_channels.h"
+#include "winograd/winograd.h"
 
 /* `rows` and `points`, the tile's points along y and x, are constants in each copy. Returns the
  * largest magnitudes of the inputs. */

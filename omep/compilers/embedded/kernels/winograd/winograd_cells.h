@@ -2,7 +2,7 @@
 #ifndef OMEP_WINOGRAD_CELLS_H
 #define OMEP_WINOGRAD_CELLS_H
 
-#include "conv/winograd.h"
+#include "winograd/winograd.h"
 
 /* A tile's pixels lie a dilation apart, so that many tiles interleave to fill a cell: a stretch of
  * each of the tile's rows. Cells side by side make a band. Blocks are made of whole cells.

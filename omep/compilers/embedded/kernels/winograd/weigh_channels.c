@@ -1,4 +1,4 @@
-#include "conv/weigh_channels.h"
+#include "winograd/weigh_channels.h"
 
 /* With it, a finite weighted input also bounds the input itself. */
 #define LEAST_SCALE 0x1p-40f

@@ -1,7 +1,7 @@
-#include "conv/winograd.h"
+#include "winograd/winograd.h"
 
 #include "conv/conv_microkernel.h"
-#include "conv/winograd_cells.h"
+#include "winograd/winograd_cells.h"
 #include "runtime/workers.h"
 
 /* Fewer tiles than this to a block would wait for the filters. */

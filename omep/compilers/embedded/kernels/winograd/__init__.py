@@ -1,0 +1,1 @@
+"""Convolution by Winograd's method, and the checks that keep it safe."""
