@@ -97,7 +97,8 @@ static void *checked_memory(call *c, void *memory, size_t bytes) {
 static void *allocate_aligned(call *c, size_t bytes, size_t alignment) {
   session_services *session = c->region->session;
   if (session->guard)
-    return checked_memory(c, guarded_allocate(&c->guarded, session->guard, bytes, alignment), bytes);
+    return checked_memory(c, guarded_allocate(&c->guarded, session->guard, bytes, alignment),
+                          bytes);
   if (!c->arena) c->arena = pool_borrow(&session->arenas);
   return checked_memory(c, c->arena ? arena_allocate(c->arena, bytes) : NULL, bytes);
 }
@@ -234,8 +235,7 @@ static void parallel_for(omep_runtime *runtime, void (*task)(void *, size_t), vo
     for (size_t i = 0; i < count; i++) task(argument, i);
   else if (borrowed.parallel)
     borrowed.parallel(drain_tasks, &(task_queue){task, argument, count}, 0, 0);
-  else
-    failed(c, ort.KernelContext_ParallelFor(c->context, task, count, 0, argument));
+  else failed(c, ort.KernelContext_ParallelFor(c->context, task, count, 0, argument));
 }
 
 static call begin_call(region *r, ort_object context) {

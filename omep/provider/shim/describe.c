@@ -78,7 +78,8 @@ static void put_tensor(description *d, ort_object tensor, bool copy) {
   const int64_t *shape = NULL;
   const void *data = NULL;
   size_t rank = 0, bytes = 0;
-  if (!tensor || !known(ort.GetTensorElementTypeAndShapeDataReference(tensor, &type, &shape, &rank)) ||
+  if (!tensor ||
+      !known(ort.GetTensorElementTypeAndShapeDataReference(tensor, &type, &shape, &rank)) ||
       !known(ort.GetTensorSizeInBytes(tensor, &bytes)) || !known(ort.GetTensorData(tensor, &data)))
     type = 0;
   put_number(d, type);

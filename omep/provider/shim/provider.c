@@ -91,8 +91,10 @@ static ort_status create_ep(ort_ep_factory *factory, const ort_object *devices,
                             ort_object logger, ort_ep **ep) {
   provider *p = calloc(1, sizeof(provider));
   if (!p) return ort.CreateStatus(ORT_FAIL, "Failed to allocate memory for the provider");
-  p->ep = (ort_ep){ORT_VERSION, get_name, get_capability, compile, release_compute_infos,
-                   .OnRunStart = on_run_start, .OnRunEnd = on_run_end};
+  p->ep = (ort_ep){ORT_VERSION,           get_name,
+                   get_capability,        compile,
+                   release_compute_infos, .OnRunStart = on_run_start,
+                   .OnRunEnd = on_run_end};
   ort_status status = ort.CloneSessionOptions(session_options, &p->options);
   if (status) {
     free(p);
@@ -161,7 +163,8 @@ EXPORT ort_status CreateEpFactories(text name, const ort_api_base *base, ort_obj
     return create_status(ORT_FAIL, "This copy of omep's library serves another ONNX Runtime");
   }
   first_table = table;
-#define LOOK_UP(position, result, name, parameters) ort.name = (result(*) parameters)table[position];
+#define LOOK_UP(position, result, name, parameters) \
+  ort.name = (result(*) parameters)table[position];
   ORT_FUNCTIONS(LOOK_UP)
   table = ort.GetEpApi();
   ORT_EP_FUNCTIONS(LOOK_UP)

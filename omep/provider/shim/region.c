@@ -15,7 +15,8 @@ static bool read_inputs(call *c, omep_tensor *inputs) {
     if (failed(c, ort.KernelContext_GetInput(c->context, r->inputs[i].position, &value)))
       return false;
     if (!value) return !record_failure(&c->runtime, OMEP_FAIL, "An input of a region is missing");
-    if (failed(c, ort.GetTensorElementTypeAndShapeDataReference(value, &type, &input->shape, &rank)) ||
+    if (failed(c,
+               ort.GetTensorElementTypeAndShapeDataReference(value, &type, &input->shape, &rank)) ||
         failed(c, ort.GetTensorData(value, &input->data)))
       return false;
     input->rank = rank;

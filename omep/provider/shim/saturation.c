@@ -17,7 +17,8 @@ static unsigned saved_registers(void) {
 static bool mlas_saturates_bytes(void) {
   enum { YMM_STATE = 0x06, ZMM_STATE = 0xE0 };
   unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_bits(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return false;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_bits(c, bit_OSXSAVE | bit_AVX | bit_FMA))
+    return false;
   const unsigned saved = saved_registers();
   if (!has_bits(saved, YMM_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
     return false;

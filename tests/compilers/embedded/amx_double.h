@@ -10,6 +10,6 @@ static vi32 registers[8][SIDE];
 #define CLEAR_TILE(t) EACH_ROW registers[t][i] = 0
 #define LOAD_TILE(t, from, row) EACH_ROW registers[t][i] = (vi32)load_f32(from + i * (row), LANES)
 #define STORE_TILE(t, to, row) EACH_ROW store_f32(to + i * (row), LANES, (vf32)registers[t][i])
-#define MULTIPLY_TILES(is_bf16, c, a, b)                                                          \
-  EACH_ROW ROLLED for (int j = 0; j < SIDE; j++)                                                  \
-    registers[c][i] = (vi32)dot_bf16((vf32)registers[c][i], registers[a][i][j], registers[b][j])
+#define MULTIPLY_TILES(is_bf16, c, a, b)                           \
+  EACH_ROW ROLLED for (int j = 0; j < SIDE; j++) registers[c][i] = \
+      (vi32)dot_bf16((vf32)registers[c][i], registers[a][i][j], registers[b][j])

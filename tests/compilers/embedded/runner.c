@@ -14,7 +14,10 @@
 
 static int64_t element_bytes[MOST], output_bytes[MOST];
 static omep_tensor outputs[MOST];
-static struct { void *start; size_t bytes; } mappings[16 * MOST];
+static struct {
+  void *start;
+  size_t bytes;
+} mappings[16 * MOST];
 static size_t mapped;
 
 static void *guarded(size_t bytes, size_t step) {
@@ -70,9 +73,16 @@ int main(int count, char **arguments) {
   if (!library) return fputs(dlerror(), stderr), 1;
   __typeof__(omep_region_prepare) *prepare = dlsym(library, "omep_region_prepare");
   __typeof__(omep_region_run) *run = dlsym(library, "omep_region_run");
-  omep_runtime rt = {output, allocate, release, allocate, in_turn, fail, .threads = 3,
+  omep_runtime rt = {output,
+                     allocate,
+                     release,
+                     allocate,
+                     in_turn,
+                     fail,
+                     .threads = 3,
                      .saturates_bytes = count > 2 && !strcmp(arguments[2], "saturate"),
-                     .output_in_place = output_in_place, .hold = hold};
+                     .output_in_place = output_in_place,
+                     .hold = hold};
   static omep_tensor tensors[MOST];
   const int64_t output_count = take_number();
   take(element_bytes, 8 * output_count);

@@ -30,7 +30,8 @@ static void run_member(void *argument, size_t index) {
 }
 
 /* LLVM passes all that a region captures as one structure. */
-void __kmpc_fork_call(void *location, int32_t count, void (*body)(int32_t *, int32_t *, void *), ...) {
+void __kmpc_fork_call(void *location, int32_t count, void (*body)(int32_t *, int32_t *, void *),
+                      ...) {
   omep_runtime *runtime = openmp_runtime;
   team own = {body, 0, runtime ? (uint64_t)runtime->threads : 1};
   va_list arguments;
@@ -39,10 +40,8 @@ void __kmpc_fork_call(void *location, int32_t count, void (*body)(int32_t *, int
   if (count) own.captures = va_arg(arguments, void *);
   va_end(arguments);
   openmp_runtime = 0;
-  if (own.size > 1)
-    runtime->parallel_for(runtime, run_member, &own, own.size);
-  else
-    run_member(&own, 0);
+  if (own.size > 1) runtime->parallel_for(runtime, run_member, &own, own.size);
+  else run_member(&own, 0);
   openmp_runtime = runtime;
 }
 

@@ -47,7 +47,9 @@ int omTensorGetDataType(const OMTensor *tensor) { return tensor->type; }
 int64_t omTensorGetOwning(const OMTensor *tensor) { return tensor->owning; }
 void omTensorSetOwning(OMTensor *tensor, int64_t owning) { tensor->owning = owning; }
 int64_t omTensorListGetSize(const OMTensorList *list) { return list->count; }
-OMTensor *omTensorListGetOmtByIndex(const OMTensorList *list, int64_t i) { return list->tensors[i]; }
+OMTensor *omTensorListGetOmtByIndex(const OMTensorList *list, int64_t i) {
+  return list->tensors[i];
+}
 
 void __kmpc_fork_call(void *, int32_t, void (*)(int32_t *, int32_t *, void *), ...);
 void __kmpc_for_static_init_8u(void *, int32_t, int32_t, int32_t *, uint64_t *, uint64_t *,

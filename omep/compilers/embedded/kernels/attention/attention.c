@@ -9,7 +9,8 @@ INLINE int64_t mapped(const omep_batch *batch, int64_t position) {
   return batch->sizes ? batch_offset(batch, position) : position;
 }
 
-INLINE void *matrix_at(const omep_matrices *matrices, int64_t position, int64_t row, int64_t bytes) {
+INLINE void *matrix_at(const omep_matrices *matrices, int64_t position, int64_t row,
+                       int64_t bytes) {
   return matrices->data + (batch_offset(&matrices->batch, position) + row * matrices->row) * bytes;
 }
 

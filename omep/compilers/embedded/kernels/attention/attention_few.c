@@ -129,16 +129,23 @@ static void attend_span(const void *context, int64_t unit) {
   __builtin_memset(states, 0, count * state_row * sizeof *states);
   for (int64_t r = 0; r < count; r++) {
     const float *from = rows[r].head.q + rows[r].query * t->q.row;
-    FOR_VECTORS(i, 0, t->head_size, {
-      store_f32(q + r * q_row + i, LANES, load_f32(from + i, n) * t->scale);
-    })
+    FOR_VECTORS(i, 0, t->head_size,
+                { store_f32(q + r * q_row + i, LANES, load_f32(from + i, n) * t->scale); })
     states[(r + 1) * state_row - LANES] = LOWEST_FLOAT;
   }
 
-  omep_thin_gemm score = {count, .k = t->head_size, .a = q, .c = scores, .lda = q_row,
-                          .ldb = k_is_plain ? t->k.row : t->k.column, .ldc = block};
-  omep_thin_gemm weigh = {count, .n = t->value_size, .a = scores, .c = states, .lda = block,
-                          .ldb = v_is_plain ? t->v.row : t->v.column, .ldc = state_row, true};
+  omep_thin_gemm score = {count,        .k = t->head_size,
+                          .a = q,       .c = scores,
+                          .lda = q_row, .ldb = k_is_plain ? t->k.row : t->k.column,
+                          .ldc = block};
+  omep_thin_gemm weigh = {count,
+                          .n = t->value_size,
+                          .a = scores,
+                          .c = states,
+                          .lda = block,
+                          .ldb = v_is_plain ? t->v.row : t->v.column,
+                          .ldc = state_row,
+                          true};
   const int64_t k_step = t->k.row * type->bytes, v_step = t->v.row * type->bytes;
   const bool has_no_gaps = k_is_plain && v_is_plain && t->k.row == t->head_size &&
                            t->v.row == t->head_size && t->value_size == t->head_size;
@@ -159,7 +166,8 @@ static void attend_span(const void *context, int64_t unit) {
     }
     (v_is_plain ? type->multiply : type->multiply_transposed)(&weigh);
   }
-  for (int64_t r = 0; !plan->states && r < count; r++) write_row(plan, rows + r, own + r * state_row);
+  for (int64_t r = 0; !plan->states && r < count; r++)
+    write_row(plan, rows + r, own + r * state_row);
 }
 
 static void merge_spans(const void *context, int64_t chunk) {

@@ -94,7 +94,8 @@ static bool values_are_finite(const omep_score_block *s) {
   return !__builtin_reduce_or(faults);
 }
 
-static void pack_queries(float *q, const omep_attention_args *t, const float *from, int64_t queries) {
+static void pack_queries(float *q, const omep_attention_args *t, const float *from,
+                         int64_t queries) {
   const int64_t width = round_up(queries, LANES);
   for (int64_t i = 0; width > queries && i < t->head_size; i++) {
     store_f32(q + i * BLOCK_QUERIES + width - LANES, LANES, 0.f);
@@ -145,8 +146,14 @@ static void attend_block(const void *context, int64_t unit) {
   float q[t->head_size * BLOCK_QUERIES] ALIGNED, weighted[t->value_size * BLOCK_QUERIES] ALIGNED;
   float scores[BLOCK_KEYS * BLOCK_QUERIES] ALIGNED;
   vf32 peak[BLOCK_VECTORS], total[BLOCK_VECTORS], shrink[BLOCK_VECTORS], share[BLOCK_VECTORS];
-  omep_score_block s = {ceil_div(queries, LANES), .k_row = t->k.row, .v_row = t->v.row,
-                        t->head_size, t->value_size, q, scores, weighted};
+  omep_score_block s = {ceil_div(queries, LANES),
+                        .k_row = t->k.row,
+                        .v_row = t->v.row,
+                        t->head_size,
+                        t->value_size,
+                        q,
+                        scores,
+                        weighted};
   const float *k = head.k, *v = head.v;
   if (plan->packed) {
     k = plan->packed + unit / plan->query_blocks / t->group * packed_words(plan);

@@ -9,7 +9,8 @@
 #define STEPS_PER_ROUND 4
 
 /* `rows` and `vectors` are constants in each copy of the tiles. */
-INLINE void score_tile(const omep_score_block *s, int64_t key, int64_t column, int rows, int vectors) {
+INLINE void score_tile(const omep_score_block *s, int64_t key, int64_t column, int rows,
+                       int vectors) {
   const float *k[TILE_ROWS], *q = s->q + column;
   tile_sums sums = {0};
   UNROLL for (int row = 0; row < rows; row++) {
@@ -41,20 +42,21 @@ INLINE void value_tile(const omep_score_block *s, int64_t first, int64_t column,
   UNROLL for (int v = 0; v < vectors; v++) {
     UNROLL for (int row = 0; row < rows; row++) {
       if (!before) continue;
-      sums[row][v] = load_f32(to + row * BLOCK_QUERIES + v * LANES, LANES) * before[column / LANES + v];
+      sums[row][v] =
+          load_f32(to + row * BLOCK_QUERIES + v * LANES, LANES) * before[column / LANES + v];
     }
   }
   const float *values = s->v + first, *scores = s->scores + column, *a[TILE_ROWS];
   const int64_t v_row = s->v_row;
   int64_t left = ceil_div(s->keys, PER_WORD);
-#define TAKE_KEY(step)                                                                            \
-  UNROLL for (int row = 0; row < rows; row++) a[row] = values + row;                              \
-  multiply_step(sums, a, 0, scores + step * BLOCK_QUERIES, rows, vectors);                        \
-  values += v_row;                                                                                \
+#define TAKE_KEY(step)                                                     \
+  UNROLL for (int row = 0; row < rows; row++) a[row] = values + row;       \
+  multiply_step(sums, a, 0, scores + step * BLOCK_QUERIES, rows, vectors); \
+  values += v_row;                                                         \
   KEEP_IN_REGISTER(values);
   ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
-    UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++) { TAKE_KEY(step) }
-    scores += STEPS_PER_ROUND * BLOCK_QUERIES;
+    UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++){TAKE_KEY(step)} scores +=
+        STEPS_PER_ROUND * BLOCK_QUERIES;
   }
   ROLLED for (; left > 0; left--, scores += BLOCK_QUERIES) { TAKE_KEY(0) }
   if (after) {

@@ -6,20 +6,21 @@
 #define LOAD_OF(type) JOIN(load_, type)
 #define LOAD LOAD_OF(CACHE_TYPE)
 
-/* A tile has this many vectors of sums for each row of A, and as many rows as the registers hold. */
+/* A tile has this many vectors of sums for each row of A, and as many rows as the registers hold.
+ */
 #define WIDTH 4
 #define THIN_ROWS (OMEP_TILE_ROWS > 6 ? 6 : 3)
 #define TILE_BYTES (WIDTH * LANES * (int)sizeof(CACHE_TYPE))
 #define LINE 64
 
 /* Runs the statement for tiles of even height, with `row` as the first and `rows` as a constant. */
-#define FOR_ROW_TILES(g, ...)                                                                     \
-  for (int64_t row = 0, tiles = ceil_div(g->m, THIN_ROWS); tiles > 0; tiles--) {                  \
-    const int height = (int)ceil_div(g->m - row, tiles);                                          \
-    UNROLL for (int rows = 1; rows <= THIN_ROWS; rows++) {                                        \
-      if (rows == height) __VA_ARGS__;                                                            \
-    }                                                                                             \
-    row += height;                                                                                \
+#define FOR_ROW_TILES(g, ...)                                                    \
+  for (int64_t row = 0, tiles = ceil_div(g->m, THIN_ROWS); tiles > 0; tiles--) { \
+    const int height = (int)ceil_div(g->m - row, tiles);                         \
+    UNROLL for (int rows = 1; rows <= THIN_ROWS; rows++) {                       \
+      if (rows == height) __VA_ARGS__;                                           \
+    }                                                                            \
+    row += height;                                                               \
   }
 
 /* Prefetches come at an even pace, from the innermost loops. A burst would stall the arithmetic,
@@ -32,19 +33,21 @@ typedef struct {
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE void advance(streams *s) {
-  UNROLL for (int i = 0; i < TILE_BYTES / 2; i += LINE) prefetch(s->first + i), prefetch(s->second + i);
+  UNROLL for (int i = 0; i < TILE_BYTES / 2; i += LINE) prefetch(s->first + i),
+      prefetch(s->second + i);
   s->first += s->step, s->second += s->step;
 }
 
 /* Each tile of rows passes over B, and fetches its share. */
 INLINE streams streams_of(const omep_thin_gemm *g) {
   if (!g->prefetch[0]) return (streams){g->a, g->a, 0};
-  return (streams){g->prefetch[0], g->prefetch[1], ceil_div(TILE_BYTES / 2, ceil_div(g->m, THIN_ROWS))};
+  return (streams){g->prefetch[0], g->prefetch[1],
+                   ceil_div(TILE_BYTES / 2, ceil_div(g->m, THIN_ROWS))};
 }
 
 /* Sums rows of B, with `n` lanes in each vector. */
-INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, int64_t column, int rows,
-                     int vectors, int n) {
+INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, int64_t column,
+                     int rows, int vectors, int n) {
   float *c = g->c + row * g->ldc + column;
   vf32 sums[THIN_ROWS][WIDTH];
   UNROLL for (int r = 0; r < rows; r++) {
@@ -74,7 +77,8 @@ INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, in
   }
   prefetch->first = s.first, prefetch->second = s.second;
   UNROLL for (int r = 0; r < rows; r++) {
-    UNROLL for (int v = 0; v < vectors; v++) store_f32(c + r * g->ldc + v * LANES, LANES, sums[r][v]);
+    UNROLL for (int v = 0; v < vectors; v++)
+        store_f32(c + r * g->ldc + v * LANES, LANES, sums[r][v]);
   }
 }
 
@@ -83,7 +87,8 @@ INLINE void sum_rows(const omep_thin_gemm *g, streams *prefetch, int64_t row, in
   ROLLED for (; column + WIDTH * LANES <= g->n; column += WIDTH * LANES) {
     sum_tile(g, prefetch, row, column, rows, WIDTH, LANES);
   }
-  if (column + 2 * LANES <= g->n) sum_tile(g, prefetch, row, column, rows, 2, LANES), column += 2 * LANES;
+  if (column + 2 * LANES <= g->n)
+    sum_tile(g, prefetch, row, column, rows, 2, LANES), column += 2 * LANES;
   ROLLED for (; column < g->n; column += LANES) {
     sum_tile(g, prefetch, row, column, rows, 1, min_size(g->n - column, LANES));
   }
@@ -122,7 +127,8 @@ INLINE void dot_rows(const omep_thin_gemm *arguments, streams *prefetch, int64_t
       b[j] = (const CACHE_TYPE *)g.b + min_size(column + j, g.n - 1) * g.ldb;
     }
     ROLLED for (int64_t i = 0; !g.prefetch[0] && row == 0 && i < g.k; i += LINE / sizeof *b[0]) {
-      UNROLL for (int j = 0; j < WIDTH; j++) prefetch((const void *)(b[j] + i) + g.prefetch_distance);
+      UNROLL for (int j = 0; j < WIDTH; j++)
+          prefetch((const void *)(b[j] + i) + g.prefetch_distance);
     }
     vf32 sums[THIN_ROWS][WIDTH] = {0};
     ROLLED FOR_VECTORS(i, 0, g.k, {
@@ -136,8 +142,7 @@ INLINE void dot_rows(const omep_thin_gemm *arguments, streams *prefetch, int64_t
           PIN(sums[r][j]);
         }
       }
-    })
-    UNROLL for (int r = 0; r < rows; r++) {
+    }) UNROLL for (int r = 0; r < rows; r++) {
       float *c = g.c + (row + r) * g.ldc + column;
       vf32 total = add_lanes(sums[r]);
       if (g.accumulate) total += load_f32(c, WIDTH);

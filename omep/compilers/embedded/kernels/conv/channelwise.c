@@ -109,10 +109,10 @@ INLINE void each_filter(const omep_channelwise_args *c, const run *r, bool is_ed
 
 typedef void run_function(const omep_channelwise_args *c, const run *r, bool is_edge);
 
-#define VARIANT(name, function, ...)                                                              \
-  static void name(const omep_channelwise_args *c, const run *r, bool is_edge) {                  \
-    if (is_edge) function(c, r, ##__VA_ARGS__, true);                                             \
-    else function(c, r, ##__VA_ARGS__, false);                                                    \
+#define VARIANT(name, function, ...)                                             \
+  static void name(const omep_channelwise_args *c, const run *r, bool is_edge) { \
+    if (is_edge) function(c, r, ##__VA_ARGS__, true);                            \
+    else function(c, r, ##__VA_ARGS__, false);                                   \
   }
 VARIANT(weighted_sum, each_channel, WEIGHTED_SUM, 0, 0)
 VARIANT(maximum, each_channel, MAXIMUM, 0, 0)
@@ -126,7 +126,8 @@ VARIANT(five_taps_strided, each_channel, WEIGHTED_SUM, 5, 2)
 
 static run_function *choose_variant(const omep_channelwise_args *c) {
   const omep_axis *x = &c->in.x;
-  if (c->kind != WEIGHTED_SUM) return c->kind == MAXIMUM ? maximum : c->kind == SUM ? sum : dot_product;
+  if (c->kind != WEIGHTED_SUM)
+    return c->kind == MAXIMUM ? maximum : c->kind == SUM ? sum : dot_product;
   if (x->dilation != 1 || x->stride > 2 || c->channels < LANES) return weighted_sum;
   if (x->taps == 3) return x->stride == 1 ? three_taps : three_taps_strided;
   if (x->taps == 5) return x->stride == 1 ? five_taps : five_taps_strided;
@@ -147,7 +148,8 @@ INLINE void prefetch(const float *from, int64_t floats) {
   ROLLED for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(from + i, 0, 2);
 }
 
-/* What a later run will be the first to touch. The CPU cannot foresee the order of a run's loads. */
+/* What a later run will be the first to touch. The CPU cannot foresee the order of a run's loads.
+ */
 static void prefetch_run(const omep_channelwise_args *c, const run *r) {
   const omep_axis *y = &c->in.y, *x = &c->in.x;
   const int64_t floats = RUN * x->stride * x->step, results = RUN * c->out_pixel;
@@ -156,7 +158,8 @@ static void prefetch_run(const omep_channelwise_args *c, const run *r) {
     prefetch(window_end + i * y->dilation * y->step + PREFETCH_RUNS * floats, floats);
   }
   if (c->out_pixel <= 2 * c->columns) prefetch(r->out + PREFETCH_RUNS * results, results);
-  if (c->companion && c->out_pixel == c->columns) prefetch(c->companion + (r->out - c->out), results);
+  if (c->companion && c->out_pixel == c->columns)
+    prefetch(c->companion + (r->out - c->out), results);
 }
 
 static void part_of_row(const void *context, int64_t unit) {

@@ -18,7 +18,8 @@ INLINE void multiply_channel(tile_sums sums, const float *const *pixels, int64_t
 }
 
 /* Where a tile lies: `shift` is added to each pixel's pointer. */
-#define TILE_PARAMETERS omep_conv_operands *job, int64_t shift, const float *filters, float *out, int64_t column
+#define TILE_PARAMETERS \
+  omep_conv_operands *job, int64_t shift, const float *filters, float *out, int64_t column
 
 INLINE void prefetch_tile(const float *corner, int64_t out_pixel, int height, int vectors) {
   UNROLL for (int p = 0; p < height; p++, corner += out_pixel) {
@@ -32,9 +33,10 @@ static __attribute__((noinline)) void store_ragged(float *to, int64_t step, cons
   ROLLED for (int p = 0; p < height; p++) store_f32(to + p * step, n, from[p]);
 }
 
-INLINE void start_sums(tile_sums sums, const omep_conv_operands *job, const float *out, int64_t column,
-                       int height, int vectors) {
-  if (job->companion) prefetch_tile(job->companion + (out - job->out), job->out_pixel, height, vectors);
+INLINE void start_sums(tile_sums sums, const omep_conv_operands *job, const float *out,
+                       int64_t column, int height, int vectors) {
+  if (job->companion)
+    prefetch_tile(job->companion + (out - job->out), job->out_pixel, height, vectors);
   if (job->accumulate) {
     const int n = min_size(job->columns - column - (vectors - 1) * LANES, LANES);
     UNROLL for (int p = 0; p < height; p++, out += job->out_pixel) {
@@ -74,8 +76,8 @@ INLINE void prefetch_from(omep_stream *stream, int prefetches) {
   stream->next = next;
 }
 
-INLINE void multiply_channels(tile_sums sums, omep_conv_operands *job, int64_t shift, const float *filters,
-                              int height, int vectors) {
+INLINE void multiply_channels(tile_sums sums, omep_conv_operands *job, int64_t shift,
+                              const float *filters, int height, int vectors) {
   const float *const *table = job->pixels;
   int64_t tap = 0;
   ROLLED do {
@@ -101,7 +103,8 @@ INLINE void multiply_channels(tile_sums sums, omep_conv_operands *job, int64_t s
       KEEP_IN_REGISTER(k);
       multiply_channel(sums, pixels, k, filters, height, vectors);
     }
-  } while (table += job->tap_pixels, ++tap < job->taps);
+  }
+  while (table += job->tap_pixels, ++tap < job->taps);
 }
 
 INLINE void multiply_tile(TILE_PARAMETERS, int height, int vectors) {
@@ -131,13 +134,20 @@ INLINE void multiply_tile(TILE_PARAMETERS, int height, int vectors) {
 
 typedef void tile_function(TILE_PARAMETERS);
 
-#define TILE(height, vectors)                                                                     \
-  static void tile_##height##_##vectors(TILE_PARAMETERS) {                                        \
-    if (height > tile_pixels(vectors)) return;                                                   \
-    multiply_tile(job, shift, filters, out, column, height, vectors);                             \
+#define TILE(height, vectors)                                         \
+  static void tile_##height##_##vectors(TILE_PARAMETERS) {            \
+    if (height > tile_pixels(vectors)) return;                        \
+    multiply_tile(job, shift, filters, out, column, height, vectors); \
   }
 #define TILES(height) TILE(height, 1) TILE(height, 2) TILE(height, 3)
-TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) TILES(7) TILES(8)
+TILES(1)
+TILES(2)
+TILES(3)
+TILES(4)
+TILES(5)
+TILES(6)
+TILES(7)
+TILES(8)
 
 #define NAMES(height) {tile_##height##_1, tile_##height##_2, tile_##height##_3}
 static tile_function *const tile_functions[MOST_PIXELS][MOST_VECTORS] = {
@@ -146,7 +156,8 @@ static tile_function *const tile_functions[MOST_PIXELS][MOST_VECTORS] = {
 void omep_conv_microkernel(omep_conv_operands *job, int64_t height) {
   const int64_t width = job->vectors * LANES, columns = job->columns;
   const int64_t panel = width * job->taps * job->channels;
-  tile_function *const *const row = tile_functions[height - 1], *const whole = row[job->vectors - 1];
+  tile_function *const *const row = tile_functions[height - 1], *const whole =
+                                                                    row[job->vectors - 1];
   float *out = job->out;
   for (int64_t tile = 0, shift = job->shift; tile < job->tiles; tile++, shift += job->tile_step) {
     const float *filters = job->filters;
@@ -154,7 +165,8 @@ void omep_conv_microkernel(omep_conv_operands *job, int64_t height) {
     for (; column + width <= columns; column += width, filters += panel) {
       whole(job, shift, filters, out + column, column);
     }
-    if (column < columns) row[(columns - column - 1) / LANES](job, shift, filters, out + column, column);
+    if (column < columns)
+      row[(columns - column - 1) / LANES](job, shift, filters, out + column, column);
     out += height * job->out_pixel;
   }
 }

@@ -1,5 +1,5 @@
-/* The microkernel of convolutions: a few pixels times panels of filters, summed over taps and channels
- * in registers. Each pixel has its own pointer, so no im2col copy is made. */
+/* The microkernel of convolutions: a few pixels times panels of filters, summed over taps and
+ * channels in registers. Each pixel has its own pointer, so no im2col copy is made. */
 #ifndef OMEP_CONV_MICROKERNEL_H
 #define OMEP_CONV_MICROKERNEL_H
 
@@ -9,7 +9,8 @@
 #define MOST_VECTORS 3
 #define CHANNELS_PER_ROUND 4
 
-/* Memory to prefetch while multiplying, and the bytes from one prefetch to the next. It is never read. */
+/* Memory to prefetch while multiplying, and the bytes from one prefetch to the next. It is never
+ * read. */
 typedef struct {
   const char *next;
   int64_t step;

@@ -82,7 +82,8 @@ static void point_at_taps(const conv_plan *plan, const float **table, const floa
 }
 
 /* The groups share the pixels' pointers. */
-static void multiply_groups(const omep_filter_layout *layout, omep_conv_operands job, int64_t groups, int64_t height) {
+static void multiply_groups(const omep_filter_layout *layout, omep_conv_operands job,
+                            int64_t groups, int64_t height) {
   for (int64_t group = 0; group < groups; group++) {
     omep_conv_microkernel(&job, height);
     job.shift += layout->channels, job.filters += panel_offset(layout, 1, 0, 0);
@@ -93,8 +94,8 @@ static void multiply_groups(const omep_filter_layout *layout, omep_conv_operands
 }
 
 /* One chunk of channels for a block of the output. */
-static void convolve_chunk(const conv_plan *plan, omep_conv_operands *job, const float *data, const block *b,
-                           bool is_last) {
+static void convolve_chunk(const conv_plan *plan, omep_conv_operands *job, const float *data,
+                           const block *b, bool is_last) {
   const omep_direct_conv_args *c = plan->conv;
   const int64_t first = b->pixel, end = first + b->pixels, columns = b->groups * b->columns;
   const int64_t column = b->group * c->layout.columns + b->column;
@@ -154,12 +155,13 @@ static const float *weights_of(const omep_direct_conv_args *c, const block *b) {
 
 /* What the chunk after this one will read, or a share of the next unit's weights. */
 static const float *next_filters(const conv_plan *plan, const block *b, const block *next,
-                                  int64_t channel) {
+                                 int64_t channel) {
   const omep_direct_conv_args *c = plan->conv;
   const omep_filter_layout *layout = &c->layout;
   if (c->weights) return weights_of(c, next) + channel * layout->taps * plan->block_columns;
   channel += layout->chunk;
-  if (channel < layout->channels) return c->filters + panel_offset(layout, b->group, channel, b->column);
+  if (channel < layout->channels)
+    return c->filters + panel_offset(layout, b->group, channel, b->column);
   /* After the last unit, the memory that follows most likely holds the next layer's filters. */
   const int64_t group = next->pixels > 0 ? next->group : layout->groups;
   return c->filters + panel_offset(layout, group, 0, next->column);
@@ -172,10 +174,15 @@ static void convolve_block(const conv_plan *plan, block b, block next, float *sc
     if (c->weights) omep_pack_chunk(scratch, layout, weights_of(c, &b), channel, b.columns);
     const int64_t bias = b.group * round_up(layout->columns, LANES) + b.column;
     omep_conv_operands job = {
-        .offsets = plan->offsets, .taps = layout->taps, .channels = chunk_channels(layout, channel),
-        .filters = c->weights ? scratch : c->filters + panel_offset(layout, b.group, channel, b.column),
-        .vectors = layout->vectors, .columns = b.columns,
-        .bias = c->bias && channel == 0 ? c->bias + bias : 0, .accumulate = channel > 0,
+        .offsets = plan->offsets,
+        .taps = layout->taps,
+        .channels = chunk_channels(layout, channel),
+        .filters =
+            c->weights ? scratch : c->filters + panel_offset(layout, b.group, channel, b.column),
+        .vectors = layout->vectors,
+        .columns = b.columns,
+        .bias = c->bias && channel == 0 ? c->bias + bias : 0,
+        .accumulate = channel > 0,
         .out_pixel = c->out_pixel,
     };
     job.filter_stream = stream_of(next_filters(plan, &b, &next, channel),
@@ -222,7 +229,8 @@ static void find_taps(conv_plan *plan) {
   ROLLED for (int64_t i = 0, tap = 0; i < in->y.taps; i++) {
     ROLLED for (int64_t j = 0; j < in->x.taps; j++) {
       const int64_t offset = i * in->y.dilation * in->y.step + j * in->x.dilation * in->x.step;
-      ROLLED for (int64_t k = 0; k < planes; k++) plan->offsets[tap++] = offset + k * c->channel_step;
+      ROLLED for (int64_t k = 0; k < planes; k++) plan->offsets[tap++] =
+          offset + k * c->channel_step;
     }
   }
 }
@@ -245,7 +253,8 @@ int omep_direct_conv(omep_runtime *rt, const omep_direct_conv_args *c) {
   find_taps(&plan);
   /* Few pixels still have to wait for all the filters. */
   const double cycles = (double)max_size(plan.pixels, MOST_PIXELS) * layout->groups *
-                        ceil_div(layout->columns, LANES) * (layout->taps * layout->channels + 8) / 2;
+                        ceil_div(layout->columns, LANES) * (layout->taps * layout->channels + 8) /
+                        2;
   plan.group_blocks = ceil_div(layout->groups, c->block_groups);
   choose_blocks(&plan, omep_useful_threads(rt, cycles));
   const int64_t units = plan.pixel_blocks * plan.group_blocks * plan.column_blocks;

@@ -12,11 +12,12 @@
 
 typedef struct {
   omep_windows in;
-  /* If it is not 1, there is one chunk, no padding, and at most MOST_OFFSETS taps times channels. */
+  /* If it is not 1, there is one chunk, no padding, and at most MOST_OFFSETS taps times channels.
+   */
   int64_t channel_step;
   omep_filter_layout layout;
-  /* One is null: the filters as omep_pack_filters leaves them, or the weights as it takes them. Weights
-   * are packed block by block, just before they are used. */
+  /* One is null: the filters as omep_pack_filters leaves them, or the weights as it takes them.
+   * Weights are packed block by block, just before they are used. */
   const float *filters, *weights;
   /* Narrow groups are taken so many at once. If that is not 1, there are filters of one chunk,
    * and those groups have at most MOST_CHUNK channels. */

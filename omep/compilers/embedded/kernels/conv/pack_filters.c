@@ -28,7 +28,7 @@ static void pack_panel(float *to, const float *from, int64_t filter, int64_t tap
 }
 
 void omep_pack_chunk(float *to, const omep_filter_layout *layout, const float *first_filter,
-                       int64_t channel, int64_t columns) {
+                     int64_t channel, int64_t columns) {
   const int64_t width = layout->vectors * LANES, taps = layout->taps;
   const int64_t filter = layout->channels * taps, channels = chunk_channels(layout, channel);
   for (int64_t column = 0; column < columns; column += width) {
@@ -42,10 +42,11 @@ static void pack_columns(const void *context, int64_t unit) {
   const omep_filter_layout *layout = &f->layout;
   const int64_t width = layout->vectors * LANES, panels = ceil_div(layout->columns, width);
   const int64_t group = unit / panels, column = unit % panels * width;
-  const float *from = f->from + (group * layout->columns + column) * layout->channels * layout->taps;
+  const float *from =
+      f->from + (group * layout->columns + column) * layout->channels * layout->taps;
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
     omep_pack_chunk(f->to + panel_offset(layout, group, channel, column), layout, from, channel,
-                      min_size(width, layout->columns - column));
+                    min_size(width, layout->columns - column));
   }
 }
 

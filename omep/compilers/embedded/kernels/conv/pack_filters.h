@@ -34,6 +34,6 @@ int omep_pack_filters(omep_runtime *rt, const omep_pack_filters_args *args);
 
 /* The panels of one chunk, for so many filters of the dense weights. */
 void omep_pack_chunk(float *to, const omep_filter_layout *layout, const float *first_filter,
-                       int64_t channel, int64_t columns);
+                     int64_t channel, int64_t columns);
 
 #endif

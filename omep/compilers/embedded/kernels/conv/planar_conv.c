@@ -59,10 +59,12 @@ INLINE void copy(float *to, const float *from, int64_t step, int64_t count) {
   }
   const int64_t last = count - LANES;
   if (step == 1) {
-    ROLLED for (int64_t i = 0; i < last; i += LANES) store_f32(to + i, LANES, load_f32(from + i, LANES));
+    ROLLED for (int64_t i = 0; i < last; i += LANES)
+        store_f32(to + i, LANES, load_f32(from + i, LANES));
     return store_f32(to + last, LANES, load_f32(from + last, LANES));
   }
-  ROLLED for (int64_t i = 0; i < last; i += LANES) store_f32(to + i, LANES, load_alternate(from + 2 * i));
+  ROLLED for (int64_t i = 0; i < last; i += LANES)
+      store_f32(to + i, LANES, load_alternate(from + 2 * i));
   store_f32(to + last, LANES, load_alternate(from + 2 * last));
 }
 
@@ -74,7 +76,8 @@ static void fill_planes(const planar_plan *plan, float *planes, const float *ima
   const float padding = c->kind == MAXIMUM ? -__FLT_MAX__ : 0.f;
   const int64_t pitch = plan->pitch, step = across.stride * across.step;
   const int64_t top = window_start(&down, first / pitch) + phase_y * down.dilation % down.stride;
-  const int64_t left = phase_x * across.dilation % across.stride - across.pad, start = first % pitch;
+  const int64_t left = phase_x * across.dilation % across.stride - across.pad,
+                start = first % pitch;
   /* The part of a row that is not padding. */
   const int64_t inner = ceil_div(max_size(-left, 0), across.stride);
   const int64_t inner_end = ceil_div(max_size(across.size - left, 0), across.stride);
@@ -104,7 +107,8 @@ static void store_results(const planar_plan *plan, float *out, const float *resu
   const int64_t first_row = reach ? width - pixel % width : pixels;
   for (int64_t column = 0; column < c->columns; column++, out += c->out_row) {
     const float *from = results + column * plan->result_step;
-    ROLLED for (int64_t done = 0, row = first_row; done < pixels; done += row, row = width, from += reach) {
+    ROLLED for (int64_t done = 0, row = first_row; done < pixels;
+                done += row, row = width, from += reach) {
       copy(out + done, from + done, 1, min_size(row, pixels - done));
     }
   }
@@ -115,15 +119,24 @@ static void convolve_block(const void *context, int64_t unit, float *scratch) {
   const omep_planar_conv_args *c = plan->conv;
   const omep_windows *in = &c->in;
   const int64_t pixel = unit % plan->blocks * plan->block_pixels, source = unit / plan->blocks;
-  const int64_t pixels = min_size(plan->block_pixels, plan->pixels - pixel), group = source % c->groups;
+  const int64_t pixels = min_size(plan->block_pixels, plan->pixels - pixel),
+                group = source % c->groups;
   const int64_t first = position_of(plan, pixel), depth = c->channels * in->y.taps * in->x.taps;
-  const int64_t length = max_size(position_of(plan, pixel + pixels - 1) + 1 - first, plan->shortest);
-  const float *image = in->data + source / c->groups * in->image_step + group * c->channels * c->channel_step;
+  const int64_t length =
+      max_size(position_of(plan, pixel + pixels - 1) + 1 - first, plan->shortest);
+  const float *image =
+      in->data + source / c->groups * in->image_step + group * c->channels * c->channel_step;
   float *out = c->out + source * c->columns * c->out_row + pixel;
   omep_planar_operands operands = {
-      .kind = c->kind, .depth = depth, .columns = c->columns, .from = scratch, .offsets = plan->offsets,
-      .weights = c->weights + group * depth * c->columns, .bias = c->bias ? c->bias + group * c->columns : 0,
-      .to = out, .to_row = c->out_row,
+      .kind = c->kind,
+      .depth = depth,
+      .columns = c->columns,
+      .from = scratch,
+      .offsets = plan->offsets,
+      .weights = c->weights + group * depth * c->columns,
+      .bias = c->bias ? c->bias + group * c->columns : 0,
+      .to = out,
+      .to_row = c->out_row,
   };
   const int64_t in_input = first - in->y.pad * plan->pitch - in->x.pad;
   if (in_input >= 0 && in_input + length + plan->halo <= plan->input_length) {
@@ -149,7 +162,8 @@ static void find_taps(planar_plan *plan) {
   const omep_axis *y = &c->in.y, *x = &c->in.x;
   const int64_t taps = y->taps * x->taps;
   ROLLED for (int64_t i = 0, tap = 0; i < y->taps; i++) {
-    const int64_t row = i * y->dilation / y->stride * plan->pitch, phase = i % plan->y.phases * plan->x.phases;
+    const int64_t row = i * y->dilation / y->stride * plan->pitch,
+                  phase = i % plan->y.phases * plan->x.phases;
     ROLLED for (int64_t j = 0; j < x->taps; j++, tap++) {
       const int64_t shift = row + j * x->dilation / x->stride;
       const int64_t plane = (phase + j % plan->x.phases) * c->channels;
@@ -167,7 +181,8 @@ static int64_t input_length(const planar_plan *plan) {
   /* Many channels may share a few sets of the cache, so they are not read twice where they lie. */
   if (x->step != 1 || x->stride != 1 || (c->channels > 8 && c->columns > PLANAR_FILTERS)) return 0;
   if (y->size == 1 && y->outputs == 1 && y->taps == 1 && y->pad == 0) return x->size;
-  const bool rows_adjoin = y->stride == 1 && x->pad == 0 && x->size == plan->pitch && y->step == x->size;
+  const bool rows_adjoin =
+      y->stride == 1 && x->pad == 0 && x->size == plan->pitch && y->step == x->size;
   return rows_adjoin ? y->size * x->size : 0;
 }
 
@@ -188,7 +203,8 @@ int omep_planar_conv(omep_runtime *rt, const omep_planar_conv_args *c) {
                         (depth * (c->columns + 1) / 2 + 2 * (plan.planes + c->columns));
   const int64_t threads = omep_useful_threads(rt, cycles);
   int64_t most = max_size(BLOCK_FLOATS / (plan.planes + c->columns), 2 * plan.halo);
-  if (threads > 1) most = min_size(most, plan.pixels / ceil_div(threads * UNITS_PER_THREAD, sources));
+  if (threads > 1)
+    most = min_size(most, plan.pixels / ceil_div(threads * UNITS_PER_THREAD, sources));
   plan.block_pixels = even_part(plan.pixels, max_size(most, 8 * plan.shortest), plan.shortest);
   plan.blocks = ceil_div(plan.pixels, plan.block_pixels);
 

@@ -26,7 +26,8 @@ typedef struct {
 
 int omep_planar_conv(omep_runtime *rt, const omep_planar_conv_args *args);
 
-/* Result i of a column combines from[offsets[k] + i] over all k, and goes to to[column * to_row + i]. */
+/* Result i of a column combines from[offsets[k] + i] over all k, and goes to to[column * to_row +
+ * i]. */
 typedef struct {
   int64_t kind, depth, columns;
   const float *from;

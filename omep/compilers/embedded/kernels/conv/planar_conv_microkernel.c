@@ -26,7 +26,8 @@ INLINE void combine_tile(const omep_planar_operands *in, int64_t first, int64_t 
         sums[f][v] = sum;
       }
     }
-  } while (weights += columns, ++offset != end);
+  }
+  while (weights += columns, ++offset != end);
   const int64_t to_row = in->to_row;
   float *to = in->to + column * to_row + first;
   UNROLL for (int f = 0; f < filters; f++, to += to_row) {
@@ -40,7 +41,8 @@ INLINE void combine_tiles(const omep_planar_operands *in, int64_t length, int ki
   ASSERT(length >= width && in->columns >= filters && in->depth > 0);
   ROLLED for (int64_t first = 0; first < length; first += width) {
     ROLLED for (int64_t column = 0; column < in->columns; column += filters) {
-      combine_tile(in, min_size(first, length - width), min_size(column, in->columns - filters), kind, filters);
+      combine_tile(in, min_size(first, length - width), min_size(column, in->columns - filters),
+                   kind, filters);
     }
   }
 }
@@ -49,9 +51,13 @@ void omep_planar_microkernel(const omep_planar_operands *in, int64_t length) {
   if (in->kind == MAXIMUM) return combine_tiles(in, length, MAXIMUM, 1);
   if (in->kind == SUM) return combine_tiles(in, length, SUM, 1);
   switch (even_part(in->columns, PLANAR_FILTERS, 1)) {
-    case 1: return combine_tiles(in, length, WEIGHTED_SUM, 1);
-    case 2: return combine_tiles(in, length, WEIGHTED_SUM, 2);
-    case 3: return combine_tiles(in, length, WEIGHTED_SUM, 3);
-    default: return combine_tiles(in, length, WEIGHTED_SUM, 4);
+    case 1:
+      return combine_tiles(in, length, WEIGHTED_SUM, 1);
+    case 2:
+      return combine_tiles(in, length, WEIGHTED_SUM, 2);
+    case 3:
+      return combine_tiles(in, length, WEIGHTED_SUM, 3);
+    default:
+      return combine_tiles(in, length, WEIGHTED_SUM, 4);
   }
 }

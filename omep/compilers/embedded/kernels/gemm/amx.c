@@ -40,7 +40,10 @@ INLINE void multiply_square(const omep_operands *s, int64_t column, bool is_tall
   const int64_t a_row = s->lda / WORD, c_row = s->ldc / WORD, depth = s->k & -SIDE;
   const float *upper = s->a, *lower = upper + SIDE * a_row;
   const float *left = column_at(s, column), *right = column_at(s, column + SIDE);
-  CLEAR_TILE(0); CLEAR_TILE(1); CLEAR_TILE(2); CLEAR_TILE(3);
+  CLEAR_TILE(0);
+  CLEAR_TILE(1);
+  CLEAR_TILE(2);
+  CLEAR_TILE(3);
   ROLLED for (int64_t k = 0; k < depth; k += SIDE) {
     LOAD_TILE(4, upper + k, a_row);
     LOAD_TILE(6, left + k * PANEL, PANEL);
@@ -72,7 +75,8 @@ static void multiply_rest(const amx_plan *plan, omep_operands s, int64_t row, in
   omep_gemm_rows(plan->blocks.format, s, &part, 0, 0);
 }
 
-static void multiply_chunk(const amx_plan *plan, const omep_operands *s, int64_t rows, int64_t columns) {
+static void multiply_chunk(const amx_plan *plan, const omep_operands *s, int64_t rows,
+                           int64_t columns) {
   const int64_t tile_rows = rows & -SIDE, tile_columns = columns & -SIDE;
   for (int64_t column = 0; tile_rows && column < tile_columns; column += 2 * SIDE) {
     const bool is_tall = tile_rows > SIDE, is_wide = column + SIDE < tile_columns;
@@ -100,14 +104,17 @@ static void multiply_block(const void *context, int64_t unit) {
       const int64_t rows = min_size(CHUNK_ROWS, block.rows - row);
       const int64_t columns = min_size(CHUNK_COLUMNS, block.columns - column);
       const omep_operands chunk = {
-          .a = block.a + row * g->lda, .lda = g->lda, .k = g->k,
-          .b = block.b + column * g->k * WORD, .b_panel = g->k * PANEL * WORD,
+          .a = block.a + row * g->lda,
+          .lda = g->lda,
+          .k = g->k,
+          .b = block.b + column * g->k * WORD,
+          .b_panel = g->k * PANEL * WORD,
           .c = block.c ? block.c + row * g->ldc + column * WORD : results,
           .ldc = block.c ? g->ldc : CHUNK_COLUMNS * WORD,
       };
       multiply_chunk(plan, &chunk, rows, columns);
-      omep_finish(&g->epilogue, chunk.c, chunk.ldc / WORD, block.row + row, rows, block.column + column,
-                  columns);
+      omep_finish(&g->epilogue, chunk.c, chunk.ldc / WORD, block.row + row, rows,
+                  block.column + column, columns);
     }
   }
   SET_LAYOUT(before);
@@ -130,7 +137,8 @@ int omep_amx_gemm(omep_runtime *rt, const omep_gemm_args *g, omep_microkernel *m
                   bool is_bf16) {
 #if OMEP_AMX
   if (g->batches > 0 && min_size(min_size(g->m, g->n), g->k) >= SIDE && may_use_amx()) {
-    amx_plan plan = {{g, WORD_FORMAT(microkernel), BLOCK_ROWS, GEMM_BLOCK_BYTES / WORD / g->k}, is_bf16};
+    amx_plan plan = {{g, WORD_FORMAT(microkernel), BLOCK_ROWS, GEMM_BLOCK_BYTES / WORD / g->k},
+                     is_bf16};
     const omep_work work = omep_gemm_divide(rt, &plan.blocks, CHUNK_ROWS, CHUNK_COLUMNS);
     omep_parallel(rt, multiply_block, &plan, work.units, work.cycles / 4 + 1);
     return OMEP_OK;

@@ -42,14 +42,16 @@ static void widen(float *to, const void *from, int64_t stride, int64_t rows, int
 
 INLINE void pack_block(float *to, const omep_gemm_args *g, const void *b, int64_t steps,
                        int64_t columns) {
-  if (B_SIZE == WORD) return omep_pack_block(to, b, g->b_stride_k / WORD, g->b_stride_n / WORD, steps, columns);
+  if (B_SIZE == WORD)
+    return omep_pack_block(to, b, g->b_stride_k / WORD, g->b_stride_n / WORD, steps, columns);
   float wide[STACK_DEPTH * PANEL] ALIGNED;
   for (int64_t left = 0; left < columns; left += PANEL) {
     const int64_t width = min_size(PANEL, columns - left);
     const bool has_rows = g->b_stride_n == B_SIZE;
     if (has_rows) widen(wide, b + left * B_SIZE, g->b_stride_k, steps, width);
     else widen(wide, b + left * g->b_stride_n, g->b_stride_n, width, steps);
-    omep_pack_block(to + left * steps, wide, has_rows ? width : 1, has_rows ? 1 : steps, steps, width);
+    omep_pack_block(to + left * steps, wide, has_rows ? width : 1, has_rows ? 1 : steps, steps,
+                    width);
   }
 }
 
@@ -65,10 +67,14 @@ static void multiply_packing(const void *context, int64_t unit) {
     const void *b = block.b + k * g->b_stride_k;
     pack_block(packed, g, b, steps, block.columns);
     omep_operands operands = {
-        .a = block.a + k * WORD, .lda = g->lda,
-        .b = packed, .b_panel = steps * PANEL * WORD,
-        .c = block.c, .ldc = g->ldc,
-        .k = steps, .accumulate = k > 0,
+        .a = block.a + k * WORD,
+        .lda = g->lda,
+        .b = packed,
+        .b_panel = steps * PANEL * WORD,
+        .c = block.c,
+        .ldc = g->ldc,
+        .k = steps,
+        .accumulate = k > 0,
     };
     k += steps;
     const void *next =
@@ -133,10 +139,14 @@ static void multiply_swapped(const void *context, int64_t unit) {
     const omep_operands operands = {
         .a = B_SIZE == WORD ? block.b + k * WORD : wide,
         .lda = B_SIZE == WORD ? g->b_stride_n : steps * WORD,
-        .b = plan->packed_a + k * PANEL * WORD, .b_panel = g->k * PANEL * WORD,
-        .c = transposed, .ldc = width * WORD,
-        .k = steps, .accumulate = k > 0,
-        .prefetch = prefetch, .prefetch_panel = share,
+        .b = plan->packed_a + k * PANEL * WORD,
+        .b_panel = g->k * PANEL * WORD,
+        .c = transposed,
+        .ldc = width * WORD,
+        .k = steps,
+        .accumulate = k > 0,
+        .prefetch = prefetch,
+        .prefetch_panel = share,
     };
     omep_gemm_rows(WORD_FORMAT(omep_f32_microkernel), operands, &turned, share, 0);
   }
@@ -152,11 +162,11 @@ INLINE void dots(void *to, int64_t to_stride, const void *one, const void *other
   const void *other[DOTS_AT_ONCE];
   vf32 sums[DOTS_AT_ONCE][2] = {0};
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) other[i] = others + min_size(i, count - 1) * stride;
-#define ADD_PRODUCTS(way, k, n)                                                                   \
-  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {                                                 \
-    const float *a = others_are_b ? one : other[i];                                               \
-    const B_TYPE *b = others_are_b ? other[i] : one;                                              \
-    sums[i][way] += load_f32(a + (k), n) * LOAD_B(b + (k), n);                                    \
+#define ADD_PRODUCTS(way, k, n)                                \
+  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {              \
+    const float *a = others_are_b ? one : other[i];            \
+    const B_TYPE *b = others_are_b ? other[i] : one;           \
+    sums[i][way] += load_f32(a + (k), n) * LOAD_B(b + (k), n); \
   }
   int64_t k = 0;
   ROLLED for (; k + 2 * LANES <= length; k += 2 * LANES) {
@@ -168,7 +178,8 @@ INLINE void dots(void *to, int64_t to_stride, const void *one, const void *other
   }
   FOR_VECTORS(rest, k, length, {ADD_PRODUCTS(0, rest, n)})
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
-    if (i < count) *(float *)(to + i * to_stride) = ACROSS_LANES(add_f32, sums[i][0] + sums[i][1])[0];
+    if (i < count)
+      *(float *)(to + i * to_stride) = ACROSS_LANES(add_f32, sums[i][0] + sums[i][1])[0];
   }
 }
 
@@ -180,7 +191,8 @@ static void multiply_by_dots(const void *context, int64_t unit) {
   const bool is_wide = block.columns >= block.rows;
   const int64_t many = is_wide ? block.columns : block.rows, apart = ceil_div(many, DOTS_AT_ONCE);
   for (int64_t first = 0; first < apart; first++) {
-    const int64_t count = first + (DOTS_AT_ONCE - 1) * apart < many ? DOTS_AT_ONCE : ceil_div(many - first, apart);
+    const int64_t count =
+        first + (DOTS_AT_ONCE - 1) * apart < many ? DOTS_AT_ONCE : ceil_div(many - first, apart);
     for (int64_t i = 0; i < (is_wide ? block.rows : block.columns); i++) {
       const int64_t row = is_wide ? i : first, column = is_wide ? first : i;
       const void *a = block.a + row * g->lda, *b = block.b + column * g->b_stride_n;
@@ -220,7 +232,8 @@ static void multiply_in_place(const void *context, int64_t unit) {
       float *c = block.c + row * g->ldc;
       const float *a = block.a + row * g->lda + k * WORD;
       const B_TYPE *b = block.b + k * g->b_stride_k;
-      if (k < apart) add_rows(c, a, apart, b, apart * g->b_stride_k / B_SIZE, STREAMED_ROWS, block.columns);
+      if (k < apart)
+        add_rows(c, a, apart, b, apart * g->b_stride_k / B_SIZE, STREAMED_ROWS, block.columns);
       else add_rows(c, a, 0, b, 0, 1, block.columns);
     }
   }
@@ -234,8 +247,8 @@ static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
   omep_pack(rt, &(omep_pack_args){packed, g->a, 1, g->lda / WORD, g->k, g->m});
   int64_t most = min_size(GEMM_BLOCK_DEPTH, GEMM_BLOCK_BYTES / WORD / width);
   if (B_SIZE != WORD) most = min_size(most, STACK_FLOATS / SWAPPED_COLUMNS);
-  const omep_gemm_plan plan = {
-      g, .block_rows = g->m, SWAPPED_COLUMNS, even_part(g->k, most, 16), .packed_a = packed};
+  const omep_gemm_plan plan = {g, .block_rows = g->m, SWAPPED_COLUMNS, even_part(g->k, most, 16),
+                               .packed_a = packed};
   omep_gemm_in_blocks(rt, plan, SWAPPED_COLUMNS, multiply_swapped);
   rt->release(rt, packed);
   return OMEP_OK;
@@ -262,7 +275,8 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
   const bool has_long_dots = is_transposed && g->k >= 2 * LANES;
   if (has_long_dots && min_size(g->m, g->n) <= FEW_ROWS) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 256, 256}, LANES, multiply_by_dots);
-  } else if (is_transposed && g->k > SHORT_K && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP && g->m < g->n) {
+  } else if (is_transposed && g->k > SHORT_K && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP &&
+             g->m < g->n) {
     return run_swapped(rt, g);
   } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS) {
     /* Short pieces of rows come slowly from memory, so a thread gets one piece. */
@@ -270,7 +284,8 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
     const omep_gemm_plan plan = {g, .block_rows = FEW_ROWS, 4096};
     omep_gemm_in_blocks(rt, plan, max_size(piece, 8 * PANEL) / 2, multiply_in_place);
   } else if (g->k <= STACK_DEPTH && (g->n <= PANEL || (g->k <= SHORT_K && g->n <= 4 * PANEL))) {
-    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 1024, g->n}, 2 * PANEL, multiply_narrow);
+    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 1024, g->n}, 2 * PANEL,
+                        multiply_narrow);
   } else {
     const int64_t steps = even_part(g->k, STACK_DEPTH, 16);
     const omep_gemm_plan plan = {g, .block_rows = 1024, STACK_FLOATS / steps, steps};

@@ -49,17 +49,24 @@ typedef struct {
 typedef void omep_microkernel(const omep_operands *operands, int64_t rows, int64_t columns);
 
 /* Calls function(arguments, rows, vectors), such that the last two are constants. */
-#define WITH_TILE(rows, vectors, ...)                                                             \
-  switch ((rows) * 4 + (vectors)) {                                                               \
-    TILE_CASES(1, __VA_ARGS__) TILE_CASES(2, __VA_ARGS__) TILE_CASES(3, __VA_ARGS__)              \
-    TILE_CASES(4, __VA_ARGS__) TILE_CASES(5, __VA_ARGS__) TILE_CASES(6, __VA_ARGS__)              \
-    TILE_CASES(7, __VA_ARGS__) TILE_CASES(8, __VA_ARGS__)                                         \
+#define WITH_TILE(rows, vectors, ...) \
+  switch ((rows) * 4 + (vectors)) {   \
+    TILE_CASES(1, __VA_ARGS__)        \
+    TILE_CASES(2, __VA_ARGS__)        \
+    TILE_CASES(3, __VA_ARGS__)        \
+    TILE_CASES(4, __VA_ARGS__)        \
+    TILE_CASES(5, __VA_ARGS__)        \
+    TILE_CASES(6, __VA_ARGS__)        \
+    TILE_CASES(7, __VA_ARGS__)        \
+    TILE_CASES(8, __VA_ARGS__)        \
   }
-#define TILE_CASES(height, ...)                                                                   \
-  TILE_CASE(height, 1, __VA_ARGS__) TILE_CASE(height, 2, __VA_ARGS__) TILE_CASE(height, 3, __VA_ARGS__)
-#define TILE_CASE(height, width, function, ...)                                                   \
-  case height * 4 + width:                                                                        \
-    if (height <= TILE_ROWS && width <= TILE_VECTORS) function(__VA_ARGS__, height, width);       \
+#define TILE_CASES(height, ...)     \
+  TILE_CASE(height, 1, __VA_ARGS__) \
+  TILE_CASE(height, 2, __VA_ARGS__) \
+  TILE_CASE(height, 3, __VA_ARGS__)
+#define TILE_CASE(height, width, function, ...)                                             \
+  case height * 4 + width:                                                                  \
+    if (height <= TILE_ROWS && width <= TILE_VECTORS) function(__VA_ARGS__, height, width); \
     break;
 
 /* The height of the next tile, such that none is left with too few rows to hide latency. */

@@ -1,5 +1,6 @@
 /* One step of a GEMM's register tile. Define MULTIPLY_ADD first if the 32-bit words are not
- * floats, B_TYPE and LOAD_B if B is stored in fewer bits, and A_TYPE and SPLAT_A if A is in more. */
+ * floats, B_TYPE and LOAD_B if B is stored in fewer bits, and A_TYPE and SPLAT_A if A is in more.
+ */
 #ifndef OMEP_TILE_H
 #define OMEP_TILE_H
 

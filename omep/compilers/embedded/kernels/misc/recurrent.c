@@ -15,7 +15,8 @@ typedef struct {
 INLINE vf32 logistic(vf32 x) { return tanh_f32(x * 0.5f) * 0.5f + 0.5f; }
 
 /* A gate's input and state parts, summed. */
-#define GATE(number) (load_f32(inputs + number * hidden + i, n) + load_f32(gates + number * hidden + i, n))
+#define GATE(number) \
+  (load_f32(inputs + number * hidden + i, n) + load_f32(gates + number * hidden + i, n))
 
 /* Null once the row's sequence has ended, and its output is zeros. */
 static float *output_of(const recurrent_step *s, int64_t row) {
@@ -55,9 +56,8 @@ static void reset_gru(const void *context, int64_t row) {
   const float *inputs = s->args->inputs + (s->step * s->args->batch + row) * 3 * hidden;
   const float *state = s->args->state + row * hidden;
   float *gates = s->gates + row * 4 * hidden;
-  FOR_VECTORS(i, 0, hidden, {
-    store_f32(gates + 3 * hidden + i, n, logistic(GATE(1)) * load_f32(state + i, n));
-  })
+  FOR_VECTORS(i, 0, hidden,
+              { store_f32(gates + 3 * hidden + i, n, logistic(GATE(1)) * load_f32(state + i, n)); })
 }
 
 static void update_gru(const void *context, int64_t row) {
@@ -81,9 +81,15 @@ static void update_gru(const void *context, int64_t row) {
 
 static void multiply(omep_runtime *rt, const omep_recurrent_args *r, const float *state,
                      int64_t state_row, const float *weights, float *gates, int64_t count) {
-  omep_f32_gemm(rt, &(omep_gemm_args){.batches = 1, .m = r->batch, .n = count * r->hidden,
-                                      .k = r->hidden, .a = state, .lda = state_row * WORD,
-                                      .b = weights, .c = gates, .ldc = 4 * r->hidden * WORD});
+  omep_f32_gemm(rt, &(omep_gemm_args){.batches = 1,
+                                      .m = r->batch,
+                                      .n = count * r->hidden,
+                                      .k = r->hidden,
+                                      .a = state,
+                                      .lda = state_row * WORD,
+                                      .b = weights,
+                                      .c = gates,
+                                      .ldc = 4 * r->hidden * WORD});
 }
 
 static void start(const omep_recurrent_args *r, float *state, const float *first) {

@@ -39,7 +39,8 @@ typedef struct {
     const int64_t step = s.is_reversed ? -s.inner : s.inner;                                      \
     const int64_t top = unit / job.strips * job.rows, left = unit % job.strips * STRIP;           \
     for (int64_t row = top; row < min_size(top + job.rows, s.outer); row++) {                     \
-      const int64_t first = (row * s.length + (s.is_reversed ? s.length - 1 : 0)) * s.inner + left; \
+      const int64_t first =                                                                       \
+          (row * s.length + (s.is_reversed ? s.length - 1 : 0)) * s.inner + left;                 \
       T *to = (T *)s.to + first;                                                                  \
       const T *from = (const T *)s.from + first;                                                  \
       if (s.inner > 1) {                                                                          \

@@ -1,35 +1,35 @@
 #include "misc/scatter.h"
 
-#define FOR_RUNS(T, ...)                                                                          \
-  for (int64_t run = 0; run < s->runs; run++) {                                                   \
-    T *to = (T *)s->to + s->offsets[run];                                                         \
-    const T *from = (const T *)s->updates + run * s->run_length;                                  \
-    __VA_ARGS__                                                                                   \
+#define FOR_RUNS(T, ...)                                         \
+  for (int64_t run = 0; run < s->runs; run++) {                  \
+    T *to = (T *)s->to + s->offsets[run];                        \
+    const T *from = (const T *)s->updates + run * s->run_length; \
+    __VA_ARGS__                                                  \
   }
 
-#define REPLACE(T)                                                                                \
-  FOR_RUNS(T, {                                                                                   \
-    if (s->run_length == 1) *to = *from;                                                          \
-    else __builtin_memcpy(to, from, s->run_length * sizeof(T));                                   \
+#define REPLACE(T)                                              \
+  FOR_RUNS(T, {                                                 \
+    if (s->run_length == 1) *to = *from;                        \
+    else __builtin_memcpy(to, from, s->run_length * sizeof(T)); \
   })
 
-#define COMBINE(T, function)                                                                      \
-  FOR_RUNS(T, {                                                                                   \
-    if (s->run_length == 1) {                                                                     \
-      *to = function##_##T(*to, *from)[0];                                                        \
-      continue;                                                                                   \
-    }                                                                                             \
-    FOR_VECTORS(i, 0, s->run_length, {                                                            \
-      store_##T(to + i, n, function##_##T(load_##T(to + i, n), load_##T(from + i, n)));           \
-    })                                                                                            \
+#define COMBINE(T, function)                                                            \
+  FOR_RUNS(T, {                                                                         \
+    if (s->run_length == 1) {                                                           \
+      *to = function##_##T(*to, *from)[0];                                              \
+      continue;                                                                         \
+    }                                                                                   \
+    FOR_VECTORS(i, 0, s->run_length, {                                                  \
+      store_##T(to + i, n, function##_##T(load_##T(to + i, n), load_##T(from + i, n))); \
+    })                                                                                  \
   })
 
-#define DEFINE_COMBINE(T)                                                                         \
-  static void combine_##T(const omep_scatter_args *s) {                                           \
-    if (s->mode == SCATTER_ADD) COMBINE(T, add)                                                   \
-    if (s->mode == SCATTER_MUL) COMBINE(T, mul)                                                   \
-    if (s->mode == SCATTER_MAX) COMBINE(T, max)                                                   \
-    if (s->mode == SCATTER_MIN) COMBINE(T, min)                                                   \
+#define DEFINE_COMBINE(T)                               \
+  static void combine_##T(const omep_scatter_args *s) { \
+    if (s->mode == SCATTER_ADD) COMBINE(T, add)         \
+    if (s->mode == SCATTER_MUL) COMBINE(T, mul)         \
+    if (s->mode == SCATTER_MAX) COMBINE(T, max)         \
+    if (s->mode == SCATTER_MIN) COMBINE(T, min)         \
   }
 
 DEFINE_COMBINE(f32)

@@ -1,7 +1,7 @@
 /* Block-quantized weights as the microkernels read them. A step is one block along K.
  *
- * For each panel and block there are rows of PANEL elements: first the values, which are unsigned and
- * fill each word from its lowest bits up, then a row of scales, and then a row of zero points,
+ * For each panel and block there are rows of PANEL elements: first the values, which are unsigned
+ * and fill each word from its lowest bits up, then a row of scales, and then a row of zero points,
  * both of the type SCALE: f32, f16 or bf16.
  * Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
  *

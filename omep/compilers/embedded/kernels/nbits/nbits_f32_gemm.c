@@ -1,5 +1,6 @@
-/* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. One or two rows
- * dequantize the weights in registers, and more rows share a dequantized copy of each block of B. */
+/* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. One or two
+ * rows dequantize the weights in registers, and more rows share a dequantized copy of each block of
+ * B. */
 #include "gemm/f32_gemm.h"
 #include "nbits/layout.h"
 
@@ -33,7 +34,8 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
           UNROLL for (int v = 0; v < vectors; v++) {
             const vf32 weight = weight_at(b, word, place, v);
             UNROLL for (int row = 0; row < rows; row++) {
-              sums[row * ways + place % ways][v] += ((const float *)(a + row * in->lda))[place] * weight;
+              sums[row * ways + place % ways][v] +=
+                  ((const float *)(a + row * in->lda))[place] * weight;
             }
           }
         }
@@ -101,6 +103,7 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
   if (g->m < MANY_ROWS) return omep_gemm_packed(rt, g, format);
   const int64_t blocks = even_part(g->k, COPY_DEPTH / BLOCK, 1);
   const int64_t columns = COPY_FLOATS / (blocks * BLOCK) / PANEL * PANEL;
-  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, format, 1024, columns, blocks}, PANEL, multiply_by_copy);
+  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, format, 1024, columns, blocks}, PANEL,
+                      multiply_by_copy);
   return OMEP_OK;
 }

@@ -25,7 +25,8 @@
 typedef vi32 tile_sums[TILE_ROWS * TILE_VECTORS];
 typedef vf32 tile_totals[TILE_ROWS * TILE_VECTORS];
 
-/* One block of each of a tile's rows and panels. `rows` and `vectors` are constants in each copy. */
+/* One block of each of a tile's rows and panels. `rows` and `vectors` are constants in each copy.
+ */
 typedef struct {
   const void *a[TILE_ROWS];
   int64_t a_offset;
@@ -83,7 +84,8 @@ INLINE void multiply_run(tile_sums sums, const tile *t, int run, int pass) {
   }
 }
 
-INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int pass, bool takes_zero) {
+INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int pass,
+                          bool takes_zero) {
   UNROLL for (int v = 0; v < t->vectors; v++) {
     const weight_block *b = block_of(t, v);
     const int column = v % TILE_VECTORS * LANES;
@@ -91,7 +93,8 @@ INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int
     const vf32 zeros = HAS_ZERO && takes_zero ? LOAD_SCALES(b->zeros[0] + column) : 1.f;
     UNROLL for (int row = 0, i = v; row < t->rows; row++, i += t->vectors) {
       const activation_block *a = t->a[row] + t->a_offset;
-      vf32 dot = CONVERT(SUMS_IN_INT32 ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
+      vf32 dot =
+          CONVERT(SUMS_IN_INT32 ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
       if (takes_zero) dot = HAS_ZERO ? dot - a->sum * zeros : dot - a->sum;
       vf32 total = totals[i] + dot * (a->scale * scales);
       PIN(total);
@@ -116,7 +119,8 @@ INLINE void multiply_block(tile_totals totals, const tile *t) {
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
   const int64_t end = in->k * sizeof(activation_block);
   /* One prefetch takes the place of all that the driver expects for a block. */
-  const int64_t prefetch_step = in->prefetch_step * (sizeof(activation_block) / WORD / STEPS_PER_PREFETCH);
+  const int64_t prefetch_step =
+      in->prefetch_step * (sizeof(activation_block) / WORD / STEPS_PER_PREFETCH);
   tile t = {.rows = rows, .vectors = vectors};
   UNROLL for (int row = 0; row < rows; row++) {
     t.a[row] = in->a + row * in->lda;
@@ -166,7 +170,8 @@ static __attribute__((noinline)) void multiply_streams(const omep_operands *in, 
       t.b += sizeof(weight_block);
     }
     UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-      __builtin_memcpy(in->c + (stream * panels + panel) * PANEL * WORD, totals + stream * TILE_VECTORS, PANEL * WORD);
+      __builtin_memcpy(in->c + (stream * panels + panel) * PANEL * WORD,
+                       totals + stream * TILE_VECTORS, PANEL * WORD);
     }
   }
 }

@@ -19,14 +19,16 @@ typedef struct {
 } cursor;
 
 /* The int and bool arguments of these functions are constants in each copy. */
-INLINE void multiply_step(tile_sums sums, cursor *at, int step, int rows, int vectors, bool is_wide) {
+INLINE void multiply_step(tile_sums sums, cursor *at, int step, int rows, int vectors,
+                          bool is_wide) {
   vi32 row_of_b[TILE_VECTORS], pairs[TILE_VECTORS];
   UNROLL for (int v = 0; v < vectors; v++) {
     row_of_b[v] = load_i32(at->b + step * PANEL + v * LANES, LANES);
   }
   UNROLL for (int row = 0; row < rows; row++) {
     const vi32 word = at->a[row][at->k + step];
-    UNROLL for (int v = 0; !is_wide && v < vectors; v++) pairs[v] = pairs_of_bytes(word, row_of_b[v]);
+    UNROLL for (int v = 0; !is_wide && v < vectors; v++) pairs[v] =
+        pairs_of_bytes(word, row_of_b[v]);
     UNROLL for (int v = 0; v < vectors; v++) {
       vi32 sum = sums[row][v];
       if (is_wide) sum = dot_bytes_saturating(sum, word, row_of_b[v]);
@@ -59,8 +61,8 @@ INLINE void multiply_runs(const omep_operands *in, cursor *at, int32_t *c, const
     const int32_t *after = totals + (uint64_t)(run_end + GROUP - 1) / GROUP * PANEL;
     tile_sums sums;
     UNROLL for (int v = 0; v < vectors; v++) {
-      const vpairs total = (vpairs)load_i32(after + v * LANES, LANES) -
-                            (vpairs)load_i32(before + v * LANES, LANES);
+      const vpairs total =
+          (vpairs)load_i32(after + v * LANES, LANES) - (vpairs)load_i32(before + v * LANES, LANES);
       const vi32 start =
           is_wide ? pairs_of_shorts((vi32)total, (vi32)minus_zero) : (vi32)(total * minus_zero);
       UNROLL for (int row = 0; row < rows; row++) sums[row][v] = start;
@@ -82,11 +84,13 @@ INLINE void multiply_runs(const omep_operands *in, cursor *at, int32_t *c, const
     }
     if (first) add_to_c(sums, c, c_row, rows, vectors, is_wide, true);
     else add_to_c(sums, c, c_row, rows, vectors, is_wide, false);
-  } while (at->k != end);
+  }
+  while (at->k != end);
 }
 
 /* The most steps that a stretch may sum in int16, or 0. */
-INLINE int64_t longest_run(const omep_lengths *lengths, const omep_lengths *limits, int64_t segments) {
+INLINE int64_t longest_run(const omep_lengths *lengths, const omep_lengths *limits,
+                           int64_t segments) {
   omep_lengths excess = 0;
   ROLLED for (int64_t i = 0; i < segments; i++) {
     excess |= __builtin_elementwise_sub_sat(lengths[i], limits[i]);

@@ -23,8 +23,8 @@ INLINE omep_lengths measure(const uint8_t *from, int16_t zero) {
   UNROLL for (int i = 0; i < 4; i++) {
     g[i] = squares_of(from + i * 4 * GROUP, zero) + squares_of(from + i * 4 * GROUP + 16, zero);
   }
-#define FOLD_PAIRS(x, y)                                                                          \
-  __builtin_shufflevector(x, y, 0, 1, 8, 9, 4, 5, 12, 13) +                                       \
+#define FOLD_PAIRS(x, y)                                    \
+  __builtin_shufflevector(x, y, 0, 1, 8, 9, 4, 5, 12, 13) + \
       __builtin_shufflevector(x, y, 2, 3, 10, 11, 6, 7, 14, 15)
   const ints8 first = FOLD_PAIRS(g[0], g[1]), second = FOLD_PAIRS(g[2], g[3]);
   ints16 squares;

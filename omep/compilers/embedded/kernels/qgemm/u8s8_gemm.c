@@ -9,7 +9,8 @@
 
 int omep_u8s8_gemm(omep_runtime *rt, const omep_gemm_args *args) {
 #ifndef VNNI
-  if (rt->saturates_bytes) return omep_gemm_packed(rt, args, WORD_FORMAT(omep_saturating_microkernel));
+  if (rt->saturates_bytes)
+    return omep_gemm_packed(rt, args, WORD_FORMAT(omep_saturating_microkernel));
 #endif
   return omep_amx_gemm(rt, args, microkernel, false);
 }

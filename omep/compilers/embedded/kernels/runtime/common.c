@@ -65,7 +65,8 @@ void omep_run_loop(omep_runtime *rt, omep_loop loop, int64_t rows, int64_t colum
     /* A reduction down narrow blocks would use little of each stretch of memory that it fetches. */
     const int64_t share = ceil_div(columns, ceil_div(rt->threads, rows));
     const int64_t least = round_up(min_size(share, WIDE_BLOCK), LANES);
-    job.block_columns = even_part(columns, max_size(LOOP_BLOCK_CYCLES / cycles * LANES, least), LANES);
+    job.block_columns =
+        even_part(columns, max_size(LOOP_BLOCK_CYCLES / cycles * LANES, least), LANES);
     job.column_blocks = ceil_div(columns, job.block_columns);
   }
   omep_parallel(rt, run_loop_block, &job, ceil_div(rows, job.block_rows) * job.column_blocks,

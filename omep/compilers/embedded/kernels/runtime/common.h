@@ -31,8 +31,8 @@ typedef union {
 } omep_arg;
 
 /* A generated loop over a block of rows and columns; `first` is a multiple of LANES. As an
- * epilogue it reads the block from `tile`, with `tile_row` elements between rows, and either updates
- * it there or stores its results elsewhere. */
+ * epilogue it reads the block from `tile`, with `tile_row` elements between rows, and either
+ * updates it there or stores its results elsewhere. */
 typedef struct {
   void (*run)(const omep_arg *args, void *tile, int64_t tile_row, int64_t row, int64_t row_end,
               int64_t first, int64_t end);

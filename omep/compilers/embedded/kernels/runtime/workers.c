@@ -25,7 +25,8 @@ static void run_worker(const void *context, int64_t worker) {
   float *scratch = job->memory + worker * job->floats + LINE_FLOATS;
   for (int64_t i = 0; i < job->workers; i++) {
     const int64_t owner = (worker + i) % job->workers, end = first_unit(job, owner + 1);
-    for (int64_t unit; (unit = __atomic_fetch_add(next_unit(job, owner), 1, __ATOMIC_RELAXED)) < end;) {
+    for (int64_t unit;
+         (unit = __atomic_fetch_add(next_unit(job, owner), 1, __ATOMIC_RELAXED)) < end;) {
       job->work(job->context, unit, scratch);
     }
   }
@@ -34,7 +35,8 @@ static void run_worker(const void *context, int64_t worker) {
 int omep_parallel_with_scratch(omep_runtime *rt, omep_unit_with_scratch *work, const void *context,
                                int64_t units, int64_t cycles, int64_t floats) {
   const int64_t workers = min_size(omep_useful_threads(rt, (double)units * cycles), units);
-  crew job = {work, context, units, workers, .floats = round_up(floats + 1, LINE_FLOATS) + LINE_FLOATS};
+  crew job = {work, context, units, workers,
+              .floats = round_up(floats + 1, LINE_FLOATS) + LINE_FLOATS};
   job.memory = omep_scratch(rt, sizeof(float), 2, (int64_t[]){workers, job.floats});
   if (!job.memory) return OMEP_NO_MEMORY;
   for (int64_t worker = 0; worker < workers; worker++) {

@@ -91,7 +91,9 @@ INLINE vf64 log_f64(vf64 x) {
   return with_edges_of_log(x, log_of_normal(normal, shift, FOR_F64));
 }
 
-INLINE vf32 log_to_f32(vf64 x) { return to_f32(with_edges_of_log(x, log_of_normal(x, 0., FOR_F32))); }
+INLINE vf32 log_to_f32(vf64 x) {
+  return to_f32(with_edges_of_log(x, log_of_normal(x, 0., FOR_F32)));
+}
 
 /* With the special cases of C's pow. */
 INLINE vf32 pow_f32(vf32 x, vf32 y) {

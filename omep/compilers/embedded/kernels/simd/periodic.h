@@ -37,17 +37,18 @@ INLINE vf64 shifted_sine(vf64 x, int quarters, result_precision precision) {
   rest = rest - half_turns * (precision == FOR_F64 ? 0x1.10b46118p-29 : 0x1.10b4611a62633p-29);
   if (precision == FOR_F64) rest = rest - half_turns * 0x1.313198a2e037p-60;
   const vf64 square = rest * rest;
-  const vf64 sine = rest * (power_series(square, taylor, precision == FOR_F64 ? 10 : 6) * square + 1.);
+  const vf64 sine =
+      rest * (power_series(square, taylor, precision == FOR_F64 ? 10 : 6) * square + 1.);
   return (vf64)((vu64)sine ^ (vu64)rounded << 63);
 }
 
 INLINE vf64 within_one(vf64 x) { return min_f64(max_f64(x, -1.), 1.); }
 
-#define DEFINE_PERIODIC(name, T, libm, expression)                                                \
-  DEFINE_LIBM_FALLBACK(name##_##T, T, libm(x))                                                    \
-  INLINE v##T name##_##T(v##T x) {                                                                \
-    const vmask is_hard = CONVERT(__builtin_elementwise_abs(x) > (T)LARGEST_ANGLE, vmask);        \
-    return name##_##T##_by_libm(x, x, is_hard, expression);                                       \
+#define DEFINE_PERIODIC(name, T, libm, expression)                                         \
+  DEFINE_LIBM_FALLBACK(name##_##T, T, libm(x))                                             \
+  INLINE v##T name##_##T(v##T x) {                                                         \
+    const vmask is_hard = CONVERT(__builtin_elementwise_abs(x) > (T)LARGEST_ANGLE, vmask); \
+    return name##_##T##_by_libm(x, x, is_hard, expression);                                \
   }
 
 DEFINE_PERIODIC(sin, f32, __builtin_sinf, to_f32(shifted_sine(to_f64(x), 0, FOR_F32)))
@@ -96,11 +97,12 @@ INLINE vf32 acos_f32(vf32 x) {
 INLINE vf32 atan_f32(vf32 x) {
   const vf32 size = __builtin_elementwise_abs(x), slope = size > 1.f ? 1.f / size : size;
   const vf32 square = slope * slope;
-  const vf32 curve = POLYNOMIAL(square, 2.920665967e-3f, -1.636782962e-2f, 4.321171199e-2f,
-                                -7.552202653e-2f, 1.066599966e-1f, -1.421105417e-1f,
-                                1.999377271e-1f, -3.333315273e-1f);
+  const vf32 curve =
+      POLYNOMIAL(square, 2.920665967e-3f, -1.636782962e-2f, 4.321171199e-2f, -7.552202653e-2f,
+                 1.066599966e-1f, -1.421105417e-1f, 1.999377271e-1f, -3.333315273e-1f);
   const vf32 arc = curve * square * slope + slope;
-  return __builtin_elementwise_copysign(size > 1.f ? (RIGHT_ANGLE_LOW - arc) + RIGHT_ANGLE : arc, x);
+  return __builtin_elementwise_copysign(size > 1.f ? (RIGHT_ANGLE_LOW - arc) + RIGHT_ANGLE : arc,
+                                        x);
 }
 
 #endif

@@ -16,19 +16,21 @@ INLINE void combine(float *to, const float *from, int64_t step, const float *coe
   vf32 sums[RUN] = {0};
   ROLLED for (int64_t k = 0; k < count; k++, from += step) {
     if (coefficients[k] == 0) continue;
-    UNROLL for (int v = 0; v < vectors; v++) sums[v] += coefficients[k] * load_f32(from + v * LANES, LANES);
+    UNROLL for (int v = 0; v < vectors; v++) sums[v] +=
+        coefficients[k] * load_f32(from + v * LANES, LANES);
   }
   UNROLL for (int v = 0; v < vectors; v++) store_f32(to + v * LANES, LANES, sums[v]);
 }
 
-INLINE void transform_run(const transform_plan *plan, float *to, const float *from, int64_t tap_step,
-                          int vectors) {
+INLINE void transform_run(const transform_plan *plan, float *to, const float *from,
+                          int64_t tap_step, int vectors) {
   const omep_transform_filters_args *s = plan->args;
   const int64_t point_step = panel_offset(&s->transformed_layout, 1, 0, 0);
   float halfway[MOST_POINTS][RUN * LANES] ALIGNED;
   ROLLED for (int64_t i = 0; i < s->points_y; i++) {
     ROLLED for (int64_t x = 0; x < s->taps_x; x++) {
-      combine(halfway[x], from + x * tap_step, s->taps_x * tap_step, plan->down[i], s->taps_y, vectors);
+      combine(halfway[x], from + x * tap_step, s->taps_x * tap_step, plan->down[i], s->taps_y,
+              vectors);
     }
     ROLLED for (int64_t j = 0; j < s->points_x; j++, to += point_step) {
       combine(to, halfway[0], RUN * LANES, plan->across[j], s->taps_x, vectors);
@@ -48,11 +50,14 @@ static void transform_panel(const void *context, int64_t panel) {
   const omep_transform_filters_args *s = plan->args;
   const omep_filter_layout *layout = &s->layout;
   const int64_t column = panel * layout->vectors * LANES;
-  const int64_t width = min_size(layout->vectors * LANES, round_up(layout->columns - column, LANES));
+  const int64_t width =
+      min_size(layout->vectors * LANES, round_up(layout->columns - column, LANES));
   /* Channels lie side by side until a chunk of either layout ends. */
   for (int64_t channel = 0, count; channel < layout->channels; channel += count) {
-    const int64_t within = channel % layout->chunk, chunk = chunk_channels(layout, channel - within);
-    count = min_size(chunk - within, s->transformed_layout.chunk - channel % s->transformed_layout.chunk);
+    const int64_t within = channel % layout->chunk,
+                  chunk = chunk_channels(layout, channel - within);
+    count = min_size(chunk - within,
+                     s->transformed_layout.chunk - channel % s->transformed_layout.chunk);
     const float *from = s->from + channel_offset(layout, channel, column, width);
     float *to = s->to + channel_offset(&s->transformed_layout, channel, column, width);
     int64_t i = 0;

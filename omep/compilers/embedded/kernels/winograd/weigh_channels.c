@@ -23,7 +23,8 @@ static bool are_mixed(const omep_weigh_channels_args *w, int64_t column, vi32 *l
     }
     is_sparse |= 2 * zeros >= (int32_t)layout->channels;
   }
-  return !__builtin_reduce_or((has_positive ^ has_negative) | (has_positive & is_sparse) | is_infinite);
+  return !__builtin_reduce_or((has_positive ^ has_negative) | (has_positive & is_sparse) |
+                              is_infinite);
 }
 
 int omep_weigh_channels(omep_runtime *rt, const omep_weigh_channels_args *w) {

@@ -36,17 +36,22 @@ static void multiply_point(const winograd_plan *plan, float *slots, int64_t tile
   const int64_t fitting = OMEP_BLOCK_BYTES / 4 / sizeof(float) / layout->chunk, no_offset = 0;
   const int64_t block = fitting >= columns ? columns : even_part(columns, fitting, width);
   float *products = slots + point * plan->point_step;
-  const omep_conv_operands whole = {.taps = 1, .channels = layout->channels, .vectors = layout->vectors,
-                           .columns = columns};
+  const omep_conv_operands whole = {
+      .taps = 1, .channels = layout->channels, .vectors = layout->vectors, .columns = columns};
   const int64_t rounds = rounds_for(&whole, tiles);
   omep_stream pixel_stream = stream_of(wanted.from, wanted.floats, rounds);
   for (int64_t channel = 0; channel < layout->channels; channel += layout->chunk) {
     for (int64_t column = 0; column < columns; column += block) {
       omep_conv_operands job = {
-          .offsets = &no_offset, .taps = 1, .channels = chunk_channels(layout, channel),
+          .offsets = &no_offset,
+          .taps = 1,
+          .channels = chunk_channels(layout, channel),
           .filters = plan->args->transformed + panel_offset(layout, point, channel, column),
-          .vectors = layout->vectors, .columns = min_size(block, columns - column),
-          .accumulate = channel > 0, .out = products + column, .out_pixel = plan->tile_step,
+          .vectors = layout->vectors,
+          .columns = min_size(block, columns - column),
+          .accumulate = channel > 0,
+          .out = products + column,
+          .out_pixel = plan->tile_step,
       };
       const int64_t floats = job.channels * job.columns;
       const int64_t prefetches = rounds_for(&job, tiles) * filter_prefetches(job.vectors);
@@ -71,11 +76,13 @@ static stretch to_prefetch(const winograd_plan *plan, place at, int64_t cells, i
   const int64_t x = at.x + turn % shares * pixels;
   if (kind > 0) {
     const int64_t pixel = (at.image * in->y.outputs + y) * in->x.outputs + x;
-    return (stretch){(kind == 1 ? c->out : c->companion) + pixel * c->out_pixel, pixels * c->out_pixel};
+    return (stretch){(kind == 1 ? c->out : c->companion) + pixel * c->out_pixel,
+                     pixels * c->out_pixel};
   }
   const bool wraps = at.x + span >= in->x.outputs;
   const int64_t row = y + (in->y.taps - 1 + wraps * plan->height) * in->y.dilation - in->y.pad;
-  const int64_t column = x + span - wraps * in->x.outputs + (in->x.taps - 1) * in->x.dilation - in->x.pad;
+  const int64_t column =
+      x + span - wraps * in->x.outputs + (in->x.taps - 1) * in->x.dilation - in->x.pad;
   return (stretch){in->data + at.image * in->image_step + row * in->y.step + column * in->x.step,
                    pixels * in->x.step};
 }
@@ -91,7 +98,8 @@ static void convolve_block(const void *context, int64_t block, float *slots) {
   const place at = place_of(plan, first);
   const int64_t even = omep_start_cells(plan, slots, flags_in(plan, slots), first, cells);
   for (int64_t point = 0; even > 0 && point < plan->points; point++) {
-    multiply_point(plan, slots, even * plan->conv.in.x.dilation, point, to_prefetch(plan, at, cells, point));
+    multiply_point(plan, slots, even * plan->conv.in.x.dilation, point,
+                   to_prefetch(plan, at, cells, point));
   }
   omep_end_cells(plan, slots, flags_in(plan, slots), first, cells);
 }
@@ -123,7 +131,8 @@ static int share_block(omep_runtime *rt, const winograd_plan *plan, int64_t cell
   ROLLED for (int64_t i = 0; i < plan->cells; i++) uneven += flags_in(plan, plan->scratch)[i];
   if (3 * uneven > plan->cells) return omep_direct_conv(rt, &plan->conv);
   omep_parallel(rt, share_points, plan, plan->points, plan->cells * cell_cycles / plan->points);
-  omep_parallel(rt, share_outputs, plan, plan->cells, transform_cycles + uneven * cell_cycles / plan->cells);
+  omep_parallel(rt, share_outputs, plan, plan->cells,
+                transform_cycles + uneven * cell_cycles / plan->cells);
   return OMEP_OK;
 }
 
@@ -132,14 +141,16 @@ static int convolve(omep_runtime *rt, winograd_plan *plan) {
   const int64_t cell_tiles = plan->conv.in.x.dilation, tallest = tile_pixels(layout->vectors);
   const int64_t slot = round_up(max_size(layout->channels, layout->columns), LANES);
   const int64_t transform_cycles = cell_tiles * plan->points * slot / LANES * 4;
-  const int64_t cell_cycles = cell_tiles * plan->points * layout->channels *
-                              ceil_div(layout->columns, LANES) / 2 + 2 * transform_cycles;
+  const int64_t cell_cycles =
+      cell_tiles * plan->points * layout->channels * ceil_div(layout->columns, LANES) / 2 +
+      2 * transform_cycles;
   const int64_t threads = omep_useful_threads(rt, (double)plan->cells * cell_cycles);
 
   int64_t tiles = OMEP_BLOCK_BYTES / sizeof(float) / (plan->points * slot);
   tiles = min_size(max_size(tiles, FEWEST_TILES), MOST_TILES);
   /* Filters that come from far away are worth more tiles than stay in the L2 cache. */
-  if (plan->points * layout->channels * layout->columns > 2 * OMEP_BLOCK_BYTES) tiles = 3 * FEWEST_TILES;
+  if (plan->points * layout->channels * layout->columns > 2 * OMEP_BLOCK_BYTES)
+    tiles = 3 * FEWEST_TILES;
   int64_t unit = 1;
   while (unit * cell_tiles % tallest && (unit + 1) * cell_tiles <= tiles) unit++;
   plan->block_cells = min_size(even_part(plan->cells, tiles / cell_tiles, unit), plan->cells);
@@ -153,7 +164,8 @@ static int convolve(omep_runtime *rt, winograd_plan *plan) {
   plan->slot_floats = (plan->points + plan->shift) * plan->point_step;
   const int64_t floats = plan->slot_floats + ceil_div(plan->block_cells, sizeof(float));
   if (!shares) {
-    return omep_parallel_with_scratch(rt, convolve_block, plan, blocks, plan->block_cells * cell_cycles, floats);
+    return omep_parallel_with_scratch(rt, convolve_block, plan, blocks,
+                                      plan->block_cells * cell_cycles, floats);
   }
   plan->scratch = omep_scratch(rt, sizeof(float), 1, &floats);
   if (!plan->scratch) return OMEP_NO_MEMORY;

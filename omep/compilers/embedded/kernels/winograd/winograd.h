@@ -26,7 +26,8 @@ typedef struct {
 
 int omep_winograd(omep_runtime *rt, const omep_winograd_args *args);
 
-/* A tile's inputs and outputs, in row-major order. Those outside the image point at spare memory. */
+/* A tile's inputs and outputs, in row-major order. Those outside the image point at spare memory.
+ */
 #define MOST_TILE_POINTS 64
 
 /* Each channel goes to to[point * point_step + channel]. Returns the largest magnitude of an input

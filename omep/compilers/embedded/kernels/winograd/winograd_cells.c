@@ -14,7 +14,8 @@ void omep_lay_out_tile(winograd_plan *plan) {
     ROLLED for (int64_t j = 0; j < points; j++) {
       const int64_t y = i * down->dilation, x = j * across->dilation;
       *in++ = (y * down->step + x * across->step) * sizeof(float);
-      if (j < plan->width) *out++ = (y * across->outputs + x) * plan->conv.out_pixel * sizeof(float);
+      if (j < plan->width)
+        *out++ = (y * across->outputs + x) * plan->conv.out_pixel * sizeof(float);
     }
   }
 }
@@ -42,7 +43,8 @@ static uint64_t point_at_edge_inputs(const winograd_plan *plan, const float **pi
     const uint64_t size = is_inside(&down, y - down.pad) ? across.size : 0;
     const float *row = image + (y - down.pad) * down.step;
     ROLLED for (int64_t j = 0, x = at.x; j < plan->args->points_x; j++, x += across.dilation) {
-      *pixels++ = (uint64_t)(x - across.pad) < size ? row + (x - across.pad) * across.step : padding;
+      *pixels++ =
+          (uint64_t)(x - across.pad) < size ? row + (x - across.pad) * across.step : padding;
       outputs |= y < down.outputs && x < across.outputs ? bit : 0;
       bit <<= 1;
     }
@@ -63,7 +65,8 @@ INLINE bool transform_inputs_of(const winograd_plan *plan, float *slots, place a
     uint64_t outputs = plan->outputs;
     if (is_inner) point_at(pixels, corner + phase * in->x.step, plan->input_offsets, plan->points);
     else outputs = point_at_edge_inputs(plan, pixels, at);
-    const float largest = plan->transforms.input(slots, plan->point_step, pixels, w->scales, channels);
+    const float largest =
+        plan->transforms.input(slots, plan->point_step, pixels, w->scales, channels);
     if (!is_even_tile(pixels, w->scales, channels, plan->window, outputs, largest)) return false;
   }
   return true;
@@ -85,11 +88,13 @@ INLINE void transform_outputs_of(const winograd_plan *plan, const float *slots, 
   const int64_t height = plan->height, width = plan->width;
   const bool is_inner = has_all_outputs(plan, at);
   float *pixels[MOST_TILE_POINTS], spare[MOST_WINOGRAD_CHANNELS];
-  float *corner = c->out + ((at.image * c->in.y.outputs + at.y) * c->in.x.outputs + at.x) * c->out_pixel;
+  float *corner =
+      c->out + ((at.image * c->in.y.outputs + at.y) * c->in.x.outputs + at.x) * c->out_pixel;
   for (int64_t phase = 0; phase < c->in.x.dilation; phase++, at.x++, corner += c->out_pixel) {
     if (is_inner) point_at(pixels, corner, plan->output_offsets, height * width);
     else point_at_edge_outputs(plan, pixels, corner, spare, at);
-    plan->transforms.output(pixels, height, width, slots, plan->point_step, c->bias, c->layout.columns);
+    plan->transforms.output(pixels, height, width, slots, plan->point_step, c->bias,
+                            c->layout.columns);
     slots += plan->tile_step;
   }
 }
@@ -102,7 +107,9 @@ static void finish_cells(const winograd_plan *plan, place at, int64_t cells, boo
   for (int64_t i = 0, y = at.y; i < plan->height && y < down->outputs; i++, y += down->dilation) {
     const int64_t row = (at.image * down->outputs + y) * across->outputs + at.x;
     if (are_uneven) omep_convolve_pixels(c, row, pixels);
-    else omep_finish(&c->epilogue, c->out + row * c->out_pixel, c->out_pixel, row, pixels, 0, c->layout.columns);
+    else
+      omep_finish(&c->epilogue, c->out + row * c->out_pixel, c->out_pixel, row, pixels, 0,
+                  c->layout.columns);
   }
 }
 
@@ -114,7 +121,8 @@ int64_t omep_start_cells(const winograd_plan *plan, float *slots, bool *is_uneve
   slots += plan->shift * plan->point_step;
   for (int64_t i = 0; i < cells; i++, at.x += plan->width * across->dilation) {
     if (at.x >= across->outputs) at = place_of(plan, first + i);
-    is_uneven[i] = !transform_inputs_of(plan, slots + even * across->dilation * plan->tile_step, at);
+    is_uneven[i] =
+        !transform_inputs_of(plan, slots + even * across->dilation * plan->tile_step, at);
     even += !is_uneven[i];
   }
   return even;
@@ -125,7 +133,8 @@ void omep_end_cells(const winograd_plan *plan, const float *slots, const bool *i
                     int64_t first, int64_t cells) {
   const omep_axis *across = &plan->conv.in.x;
   const int64_t span = plan->width * across->dilation;
-  const int64_t longest = ceil_div(2 * EPILOGUE_FLOATS, span * plan->height * plan->conv.layout.columns);
+  const int64_t longest =
+      ceil_div(2 * EPILOGUE_FLOATS, span * plan->height * plan->conv.layout.columns);
   place at = place_of(plan, first);
   for (int64_t i = 0; i < cells;) {
     if (at.x >= across->outputs) at = place_of(plan, first + i);

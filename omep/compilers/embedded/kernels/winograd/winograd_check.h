@@ -38,7 +38,8 @@ INLINE bool is_even_tile(const float *const *pixels, const float *scales, int64_
   const uint64_t served = window << __builtin_clzll(window);
   while (outputs) {
     uint64_t inputs = window << __builtin_ctzll(outputs);
-    while (!exceeds(pixels[63 - __builtin_clzll(inputs)], scales, channels, largest / LARGEST_CONTRAST)) {
+    while (!exceeds(pixels[63 - __builtin_clzll(inputs)], scales, channels,
+                    largest / LARGEST_CONTRAST)) {
       inputs ^= 1ull << (63 - __builtin_clzll(inputs));
       if (!inputs) return false;
     }

@@ -28,14 +28,16 @@ INLINE vf32 input_vector(float *to, int64_t point_step, const float *const *pixe
 }
 
 INLINE void output_vector(float *const *pixels, int64_t height, int64_t width, const float *from,
-                          int64_t point_step, vf32 bias, int64_t column, int n, int rows, int points) {
+                          int64_t point_step, vf32 bias, int64_t column, int n, int rows,
+                          int points) {
   vf32 halfway[MOST_POINTS][MOST_POINTS], line[MOST_POINTS];
   from += column;
   if (rows == 1) {
     UNROLL for (int x = 0; x < points; x++) line[x] = load_f32(from + x * point_step, LANES);
   } else {
     ROLLED for (int x = 0; x < points; x++, from += point_step) {
-      UNROLL for (int y = 0; y < rows; y++) line[y] = load_f32(from + y * points * point_step, LANES);
+      UNROLL for (int y = 0; y < rows; y++) line[y] =
+          load_f32(from + y * points * point_step, LANES);
       UNROLL for (int y = 0; y < rows - 1; y++) {
         if (y >= height) continue;
         const vf32 sum = transform_output(line, rows, y);
@@ -75,12 +77,15 @@ INLINE void output_vector(float *const *pixels, int64_t height, int64_t width, c
       output_vector(pixels, height, width, from, point_step, shift, i, n, rows, points);          \
     })                                                                                            \
   }
-TRANSFORMS(1, 6) TRANSFORMS(1, 8) TRANSFORMS(1, 10)
-TRANSFORMS(4, 4) TRANSFORMS(6, 6) TRANSFORMS(8, 8)
+TRANSFORMS(1, 6)
+TRANSFORMS(1, 8)
+TRANSFORMS(1, 10)
+TRANSFORMS(4, 4)
+TRANSFORMS(6, 6) TRANSFORMS(8, 8)
+#define BOTH(rows, points) \
+  (omep_transforms) { input_##rows##_##points, output_##rows##_##points }
 
-#define BOTH(rows, points) (omep_transforms){input_##rows##_##points, output_##rows##_##points}
-
-omep_transforms omep_winograd_transforms(int64_t rows, int64_t points) {
+    omep_transforms omep_winograd_transforms(int64_t rows, int64_t points) {
   if (rows == 1) return points == 6 ? BOTH(1, 6) : points == 8 ? BOTH(1, 8) : BOTH(1, 10);
   return points == 4 ? BOTH(4, 4) : points == 6 ? BOTH(6, 6) : BOTH(8, 8);
 }

@@ -161,7 +161,7 @@ class Grid:
         for i, j in itertools.permutations(range(len(shape)), 2):
             if fits(self.sequences, shape[i]) and fits(self.tokens, shape[j]):
                 rest = (axis for axis in range(len(shape)) if axis not in (i, j))
-                yield functools.partial(Tensor.arranged, axes=[i, j, *rest])
+                yield functools.partial(Tensor.permuted, axes=[i, j, *rest])
         for axis, size in enumerate(shape):
             for tokens in dict.fromkeys((self.tokens.size, *factors(size))):
                 count = sym.exact_quotient(size, tokens)
