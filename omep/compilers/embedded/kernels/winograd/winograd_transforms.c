@@ -81,11 +81,12 @@ TRANSFORMS(1, 6)
 TRANSFORMS(1, 8)
 TRANSFORMS(1, 10)
 TRANSFORMS(4, 4)
-TRANSFORMS(6, 6) TRANSFORMS(8, 8)
+TRANSFORMS(6, 6)
+TRANSFORMS(8, 8)
 #define BOTH(rows, points) \
   (omep_transforms) { input_##rows##_##points, output_##rows##_##points }
 
-    omep_transforms omep_winograd_transforms(int64_t rows, int64_t points) {
+omep_transforms omep_winograd_transforms(int64_t rows, int64_t points) {
   if (rows == 1) return points == 6 ? BOTH(1, 6) : points == 8 ? BOTH(1, 8) : BOTH(1, 10);
   return points == 4 ? BOTH(4, 4) : points == 6 ? BOTH(6, 6) : BOTH(8, 8);
 }
