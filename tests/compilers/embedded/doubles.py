@@ -19,14 +19,18 @@ def extra_flags(*flags):
         yield patch
 
 
+def _including(name):
+    # The cache does not look into the header.
+    return f"-include{HERE / name}", f"-DDOUBLE_{file_digest(HERE / name)}"
+
+
 @contextlib.contextmanager
 def bf16_double(amx=False):
     """``precision=bf16`` then works on any host; with ``amx``, on a double of the matrix unit."""
-    dots, unit = HERE / "bf16_double.h", HERE / "amx_double.h"
-    # The cache does not look into these headers.
-    flags = [f"-include{dots}", f"-DDOUBLES={file_digest(dots)}{file_digest(unit)}"]
-    flags += ["-UOMEP_AMX", "-DOMEP_AMX=1", f'-DOMEP_AMX_INSTRUCTIONS="{unit}"'] * amx
-    with extra_flags(*flags) as patch:
+    unit = HERE / "amx_double.h"
+    on_amx = ["-UOMEP_AMX", "-DOMEP_AMX=1", f"-DDOUBLE_{file_digest(unit)}"]
+    on_amx.append(f'-DOMEP_AMX_INSTRUCTIONS="{unit}"')
+    with extra_flags(*_including("bf16_double.h"), *on_amx * amx) as patch:
         patch.setattr(Target, "multiplies_in_bf16", property(lambda t: t.precision == "bf16"))
         yield
 
@@ -34,7 +38,10 @@ def bf16_double(amx=False):
 @contextlib.contextmanager
 def saturating_avx2():
     """Kernels are built for plain AVX2, and told that ORT saturates."""
-    header = HERE / "saturation_double.h"
-    with extra_flags(f"-include{header}", f"-DDOUBLES={file_digest(header)}") as patch:
+    with extra_flags(*_including("saturation_double.h")) as patch:
         patch.setenv("OMEP_CPU", "avx2")
         yield
+
+
+def vnni_double():
+    return extra_flags(*_including("vnni_double.h"))

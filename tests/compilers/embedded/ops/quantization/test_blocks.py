@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.compilers.embedded.doubles import vnni_double
 from tests.compilers.embedded.emulation import compile_for
 from tests.compilers.embedded.expressions import (
     NAN,
@@ -93,6 +94,11 @@ def test_every_format_at_every_tile_edge(level):
 def test_the_tile_edges_of_every_machine(machine, level):
     """One format, for a kernel of another CPU's geometry is slow to build."""
     check_formats([(4, 16, True, 100, 217)], level, machine)
+
+
+def test_the_vnni_form_on_a_double_of_its_instruction():
+    with vnni_double():
+        check_formats([(4, 64, False, 200, 217), FORMATS[4]], 4, on_this_cpu)
 
 
 def check_formats(formats, level, machine):
