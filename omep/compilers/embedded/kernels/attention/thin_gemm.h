@@ -46,7 +46,7 @@ INLINE streams streams_of(const omep_thin_gemm *g) {
 }
 
 /* Sums rows of B, with `n` lanes in each vector. */
-INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, int64_t column,
+INLINE void sum_tile(const omep_thin_gemm *g, streams *coming, int64_t row, int64_t column,
                      int rows, int vectors, int n) {
   float *c = g->c + row * g->ldc + column;
   vf32 sums[THIN_ROWS][WIDTH];
@@ -58,7 +58,7 @@ INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, in
   const float *a = g->a + row * g->lda;
   const CACHE_TYPE *b = (const CACHE_TYPE *)g->b + column;
   const int64_t lda = g->lda, ldb = g->ldb;
-  streams s = {prefetch->first, prefetch->second, prefetch->step * vectors / WIDTH};
+  streams s = {prefetch->first, coming->second, coming->step * vectors / WIDTH};
   if (!g->prefetch[0]) {
     s.first = (const void *)b + g->prefetch_distance;
     s.second = s.first + TILE_BYTES / 2, s.step = ldb * sizeof *b;
@@ -75,28 +75,28 @@ INLINE void sum_tile(const omep_thin_gemm *g, streams *prefetch, int64_t row, in
       }
     }
   }
-  prefetch->first = s.first, prefetch->second = s.second;
+  coming->first = s.first, coming->second = s.second;
   UNROLL for (int r = 0; r < rows; r++) {
     UNROLL for (int v = 0; v < vectors; v++)
         store_f32(c + r * g->ldc + v * LANES, LANES, sums[r][v]);
   }
 }
 
-INLINE void sum_rows(const omep_thin_gemm *g, streams *prefetch, int64_t row, int rows) {
+INLINE void sum_rows(const omep_thin_gemm *g, streams *coming, int64_t row, int rows) {
   int64_t column = 0;
   ROLLED for (; column + WIDTH * LANES <= g->n; column += WIDTH * LANES) {
-    sum_tile(g, prefetch, row, column, rows, WIDTH, LANES);
+    sum_tile(g, coming, row, column, rows, WIDTH, LANES);
   }
   if (column + 2 * LANES <= g->n)
-    sum_tile(g, prefetch, row, column, rows, 2, LANES), column += 2 * LANES;
+    sum_tile(g, coming, row, column, rows, 2, LANES), column += 2 * LANES;
   ROLLED for (; column < g->n; column += LANES) {
-    sum_tile(g, prefetch, row, column, rows, 1, min_size(g->n - column, LANES));
+    sum_tile(g, coming, row, column, rows, 1, min_size(g->n - column, LANES));
   }
 }
 
 static void multiply(const omep_thin_gemm *g) {
-  streams prefetch = streams_of(g);
-  FOR_ROW_TILES(g, sum_rows(g, &prefetch, row, rows))
+  streams coming = streams_of(g);
+  FOR_ROW_TILES(g, sum_rows(g, &coming, row, rows))
 }
 
 /* Adds lanes that are `distance` apart: a's in the lower of each two, and b's in the upper. */
@@ -118,7 +118,7 @@ INLINE vf32 add_lanes(const vf32 *x) {
 }
 
 /* Dot products with each row of B. The last row stands in for those beyond the end. */
-INLINE void dot_rows(const omep_thin_gemm *arguments, streams *prefetch, int64_t row, int rows) {
+INLINE void dot_rows(const omep_thin_gemm *arguments, streams *coming, int64_t row, int rows) {
   const omep_thin_gemm g = *arguments;
   const float *a = g.a + row * g.lda;
   ROLLED for (int64_t column = 0; column < g.n; column += WIDTH) {
@@ -132,7 +132,7 @@ INLINE void dot_rows(const omep_thin_gemm *arguments, streams *prefetch, int64_t
     }
     vf32 sums[THIN_ROWS][WIDTH] = {0};
     ROLLED FOR_VECTORS(i, 0, g.k, {
-      advance(prefetch);
+      advance(coming);
       vf32 left[THIN_ROWS];
       UNROLL for (int r = 0; r < rows; r++) left[r] = load_f32(a + r * g.lda + i, LANES);
       UNROLL for (int j = 0; j < WIDTH; j++) {
@@ -152,8 +152,8 @@ INLINE void dot_rows(const omep_thin_gemm *arguments, streams *prefetch, int64_t
 }
 
 static void multiply_transposed(const omep_thin_gemm *g) {
-  streams prefetch = streams_of(g);
-  FOR_ROW_TILES(g, dot_rows(g, &prefetch, row, rows))
+  streams coming = streams_of(g);
+  FOR_ROW_TILES(g, dot_rows(g, &coming, row, rows))
 }
 
 static void widen(float *to, const void *from, int64_t count) {
