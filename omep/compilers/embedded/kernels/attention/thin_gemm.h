@@ -58,7 +58,7 @@ INLINE void sum_tile(const omep_thin_gemm *g, streams *coming, int64_t row, int6
   const float *a = g->a + row * g->lda;
   const CACHE_TYPE *b = (const CACHE_TYPE *)g->b + column;
   const int64_t lda = g->lda, ldb = g->ldb;
-  streams s = {prefetch->first, coming->second, coming->step * vectors / WIDTH};
+  streams s = {coming->first, coming->second, coming->step * vectors / WIDTH};
   if (!g->prefetch[0]) {
     s.first = (const void *)b + g->prefetch_distance;
     s.second = s.first + TILE_BYTES / 2, s.step = ldb * sizeof *b;
