@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-import platform
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omep.errors import OptionError
 from omep.native.platform import host
+from omep.native.platform.targets import PLATFORMS, SYSTEM, Platform
 from omep.options import suggestion
 
 _AVX2 = frozenset({"ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
@@ -35,6 +35,12 @@ class Cpu:
     #: Whether it has Intel's matrix unit. Code that counts on it also runs without it, so it is no
     #: part of the identity.
     has_amx: bool = field(default=False, compare=False)
+    #: The operating system that the code is for. It is recorded beside the identity.
+    system: str = SYSTEM
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(self.system, self.arch)
 
     @property
     def vector_bytes(self) -> int:
@@ -50,7 +56,7 @@ class Cpu:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        target = f"--target={host.TRIPLES[self.arch]}"
+        target = f"--target={self.platform.triple}"
         if self.arch == "aarch64":
             extensions = "".join(f"+{name}" for name in sorted(self.features - {"neon"}))
             # Outlined atomics would need libgcc at link time.
@@ -63,12 +69,12 @@ class Cpu:
         return "+".join([self.arch, *sorted(self.features)])
 
     @classmethod
-    def from_identity(cls, identity: str) -> Cpu:
+    def from_identity(cls, identity: str, system: str = SYSTEM) -> Cpu:
         arch, *features = identity.split("+")
-        return cls(arch, frozenset(features))
+        return cls(arch, frozenset(features), system=system)
 
     def can_run(self, target: Cpu) -> bool:
-        return self.arch == target.arch and target.features <= self.features
+        return self.platform == target.platform and target.features <= self.features
 
 
 NAMED_CPUS = {
@@ -94,16 +100,25 @@ _OTHER_NAMES = {
 }
 
 
-def named_cpu(name: str) -> Cpu:
-    """One of ``NAMED_CPUS``, "host", or "portable" for any CPU of the host's architecture."""
+def named_cpu(name: str, platform: Platform | None = None) -> Cpu:
+    """One of ``NAMED_CPUS``, "host", or "portable" for any CPU of the architecture.
+
+    On a platform that is not the host's, "host" is "portable".
+    """
     names = ["host", "portable", *NAMED_CPUS]
     spellings = {_plain(one): one for one in names} | _OTHER_NAMES
     if (known := spellings.get(_plain(name))) is None:
         hint = suggestion(name.lower(), names)
         raise OptionError(f"No CPU is named {name!r}; the names are {', '.join(names)}.{hint}")
-    if known == "host":
+    target = platform or Platform.host()
+    if known == "host" and target == Platform.host():
         return host_cpu()
-    return cpu_from_cpuinfo(platform.machine(), "") if known == "portable" else NAMED_CPUS[known]
+    cpu = NAMED_CPUS.get(known) or cpu_from_cpuinfo(target.arch, "")
+    if platform and cpu.arch != platform.arch:
+        raise OptionError(f"{known} is no CPU of {platform.name}.")
+    # Where the host's system has no such architecture, the code is for Linux.
+    system = target.system if Platform(target.system, cpu.arch) in PLATFORMS else "linux"
+    return replace(cpu, system=system)
 
 
 def _plain(name: str) -> str:
@@ -129,7 +144,7 @@ def cpu_from_cpuinfo(arch: str, cpuinfo: str) -> Cpu:
 
 @functools.cache
 def _detected_cpu() -> Cpu:
-    return cpu_from_cpuinfo(platform.machine(), host.cpuinfo())
+    return cpu_from_cpuinfo(Platform.host().arch, host.cpuinfo())
 
 
 def host_cpu() -> Cpu:

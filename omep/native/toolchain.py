@@ -13,6 +13,7 @@ from pathlib import Path
 
 from omep.errors import CompilerNotFoundError
 from omep.native.cpu import named_cpu
+from omep.native.platform.targets import Platform
 from omep.native.process import run_tool
 
 _BASE_FLAGS = ("-fPIC", "-fno-stack-protector", "-fno-color-diagnostics", "-ferror-limit=5")
@@ -65,7 +66,12 @@ def compile_object(
 
 
 def link_library(
-    objects: Sequence[Path], output: Path, timeout: float, *, flags: Sequence[str] = ()
+    objects: Sequence[Path],
+    output: Path,
+    timeout: float,
+    *,
+    flags: Sequence[str] = (),
+    platform: Platform | None = None,
 ) -> None:
     """``flags`` are lld's own. -Bsymbolic keeps each library's calls to its own functions."""
     argv = [str(_package() / "zig"), "ld.lld", "-shared", "-Bsymbolic", "--gc-sections"]

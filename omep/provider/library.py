@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 from collections.abc import Callable
 from pathlib import Path
 
 from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
 from omep.native.loader import load_own_copy
+from omep.native.platform.targets import Platform
 from omep.native.toolchain import compile_object, link_library
 
-FILE_NAME = "libomep_shim.so"
+FILE_NAME = f"libomep_shim{Platform.host().library_suffix}"
 _SOURCES = Path(__file__).with_name("shim")
 # ONNX Runtime's exceptions may unwind through the shim's frames.
 _FLAGS = ("-O2", "-std=gnu11", "-fvisibility=hidden", "-funwind-tables")
@@ -23,7 +23,7 @@ CarriedShim = Callable[[str], bytes | None]
 
 def shim_identity() -> str:
     """It leaves out the toolchain, so that a compiled model opens where there is none."""
-    return digest(platform.machine(), *_FLAGS, source_digest("provider/shim", "native"))
+    return digest(Platform.host().name, *_FLAGS, source_digest("provider/shim", "native"))
 
 
 def build_shim(folder: Path) -> None:

@@ -1,7 +1,6 @@
 import ctypes
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from omep import errors
 from omep.native import cpu
 from omep.native.loader import load_library
 from omep.native.platform.host import unsupported_platform
+from omep.native.platform.targets import Platform
 from omep.native.process import run_tool
 from omep.native.toolchain import compile_object, link_library
 from tests.provider.processes import finish, start_python
@@ -172,5 +172,5 @@ def test_omep_cpu_only_lowers_the_cpu(monkeypatch):
 
 def test_an_unsupported_platform_is_named(monkeypatch):
     assert unsupported_platform() is None
-    monkeypatch.setattr(sys, "platform", "win32")
-    assert "win32" in unsupported_platform()
+    monkeypatch.setattr(Platform, "host", lambda: Platform("freebsd14", "x86_64"))
+    assert "this is freebsd14-x86_64" in unsupported_platform()

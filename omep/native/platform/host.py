@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-import platform
-import sys
 from pathlib import Path
 
-#: Clang's target for each architecture.
-TRIPLES = {
-    "x86_64": "x86_64-linux-gnu",
-    "aarch64": "aarch64-linux-gnu",
-    "s390x": "s390x-linux-gnu",
-    "ppc64le": "powerpc64le-linux-gnu",
-}
+from omep.native.platform.targets import PLATFORMS, Platform
 
 
 def unsupported_platform() -> str | None:
     """Why omep cannot build code here, if it cannot."""
-    machine = platform.machine()
-    if sys.platform == "linux" and machine in TRIPLES and sys.maxsize > 2**32:
+    if Platform.host() in PLATFORMS:
         return None
-    supported = ", ".join(TRIPLES)
-    return f"omep needs 64-bit Linux ({supported}), and this is {sys.platform} on {machine}"
+    supported = ", ".join(known.name for known in PLATFORMS)
+    return f"omep runs on {supported}, and this is {Platform.host().name}"
 
 
 def cpuinfo() -> str:

@@ -253,7 +253,7 @@ static call begin_call(region *r, ort_object context) {
       .output_in_place = make_output_in_place,
       .hold = hold_weight,
   };
-  return (call){runtime, r, context, context ? terminate_flag : NULL};
+  return (call){runtime, r, context, context ? system_thread_value() : NULL};
 }
 
 static ort_status end_call(call *c, int status) {

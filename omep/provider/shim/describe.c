@@ -56,6 +56,12 @@ static void put_name(description *d, text name) {
   put(d, &d->names, name ? name : "", name ? strlen(name) + 1 : 1);
 }
 
+static void put_path(description *d, const path_char *path) {
+  char *name = path ? described_memory(d, system_path_to_utf8(path)) : NULL;
+  put_name(d, name);
+  free(name);
+}
+
 static void put_name_of(description *d, ort_object owner, ort_status (*get)(ort_object, text *)) {
   text name = NULL;
   if (good(d, get(owner, &name))) put_name(d, name);
@@ -124,7 +130,7 @@ static void put_place_on_disk(description *d, ort_object value) {
   ort_object place = NULL;
   known(ort.ValueInfo_GetExternalInitializerInfo(value, &place));
   put_number(d, place ? ort.ExternalInitializerInfo_GetFileOffset(place) : -1);
-  put_name(d, place ? ort.ExternalInitializerInfo_GetFilePath(place) : "");
+  put_path(d, place ? ort.ExternalInitializerInfo_GetFilePath(place) : NULL);
   if (place) ort.ReleaseExternalInitializerInfo(place);
 }
 
@@ -225,7 +231,8 @@ static void put_graph(description *d, ort_object graph) {
 
 /* The model's path; the parent node's id, its name, the body's and its type, or -1; the graph. */
 EXPORT void omep_describe_graph(description *d, ort_object graph) {
-  put_name_of(d, graph, ort.Graph_GetModelPath);
+  const path_char *path = NULL;
+  if (good(d, ort.Graph_GetModelPath(graph, &path))) put_path(d, path);
   ort_object parent = NULL;
   if (known(ort.Graph_GetParentNode(graph, &parent)) && parent) {
     put_node_id(d, parent);

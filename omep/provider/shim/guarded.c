@@ -13,11 +13,12 @@ typedef struct guarded_block {
 
 static void *guarded_allocate(guarded_block **list, guard_side side, size_t bytes, size_t step) {
   if (bytes > LARGEST_REQUEST) return NULL;
-  size_t page = page_size(), open = round_up(bytes, page);
+  size_t page = system_page_size(), open = round_up(bytes, page);
   guarded_block *block = malloc(sizeof(guarded_block));
-  char *mapping = block ? map_pages(open + 2 * page, PROT_NONE) : NULL;
-  if (!mapping || mprotect(mapping + page, open, PROT_READ | PROT_WRITE)) {
-    if (mapping) munmap(mapping, open + 2 * page);
+  char *mapping = block ? system_map_pages(open + 2 * page) : NULL;
+  if (!mapping || !system_forbid_pages(mapping, page) ||
+      !system_forbid_pages(mapping + page + open, page)) {
+    if (mapping) system_unmap_pages(mapping, open + 2 * page);
     free(block);
     return NULL;
   }
@@ -39,10 +40,10 @@ static bool guarded_release(guarded_block **list, void *data) {
   while (*list && (*list)->data != data) list = &(*list)->next;
   guarded_block *block = *list;
   if (!block) return false;
-  size_t page = page_size();
+  size_t page = system_page_size();
   bool intact = is_poison(block->mapping + page, block->data) &&
                 is_poison(block->data + block->bytes, block->mapping + block->mapped - page);
-  munmap(block->mapping, block->mapped);
+  system_unmap_pages(block->mapping, block->mapped);
   *list = block->next;
   free(block);
   return intact;

@@ -20,8 +20,8 @@ typedef struct {
 static void kept_close_chunk(kept_memory *kept) {
   kept_block *chunk = kept->open_chunk;
   if (!chunk) return;
-  size_t needed = round_up(chunk->used, page_size());
-  if (needed < chunk->size) munmap(chunk->base + needed, chunk->size - needed);
+  size_t needed = round_up(chunk->used, system_page_size());
+  system_shrink_pages(chunk->base, chunk->size, needed);
   chunk->size = needed;
   kept->open_chunk = NULL;
 }
@@ -35,7 +35,7 @@ static void *kept_allocate(kept_memory *kept, size_t bytes) {
     if (!(block = calloc(1, sizeof(kept_block)))) return NULL;
     block->mapped = kept->total + bytes > KEPT_SMALL;
     block->base = block->mapped ? reserve_huge_pages(bytes, KEPT_CHUNK, &block->size)
-                                : aligned_alloc(LINE, block->size = bytes);
+                                : system_aligned_alloc(LINE, block->size = bytes);
     if (!block->base) {
       free(block);
       return NULL;
@@ -52,8 +52,8 @@ static void *kept_allocate(kept_memory *kept, size_t bytes) {
 static void kept_free(kept_memory *kept) {
   for (kept_block *block = kept->blocks, *next; block; block = next) {
     next = block->next;
-    if (block->mapped) munmap(block->base, block->size);
-    else free(block->base);
+    if (block->mapped) system_unmap_pages(block->base, block->size);
+    else system_aligned_free(block->base);
     free(block);
   }
 }

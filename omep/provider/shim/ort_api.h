@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "platform/system.h"
+
 #define ORT_VERSION 24
 
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
@@ -72,7 +74,7 @@ typedef const char *text;
   F(327, ort_status, ValueInfo_GetExternalInitializerInfo, (ort_object, ort_object *)) \
   F(331, ort_status, ValueInfo_IsConstantInitializer, (ort_object, bool *))            \
   F(333, ort_status, Graph_GetName, (ort_object, text *))                              \
-  F(334, ort_status, Graph_GetModelPath, (ort_object, text *))                         \
+  F(334, ort_status, Graph_GetModelPath, (ort_object, const path_char **))             \
   F(336, ort_status, Graph_GetNumOperatorSets, (ort_object, size_t *))                 \
   F(337, ort_status, Graph_GetOperatorSets, (ort_object, text *, int64_t *, size_t))   \
   F(338, ort_status, Graph_GetNumInputs, (ort_object, size_t *))                       \
@@ -101,7 +103,7 @@ typedef const char *text;
   F(366, ort_status, Node_GetSubgraphs, (ort_object, ort_object *, size_t, text *))    \
   F(368, ort_status, Node_GetEpName, (ort_object, text *))                             \
   F(369, void, ReleaseExternalInitializerInfo, (ort_object))                           \
-  F(370, text, ExternalInitializerInfo_GetFilePath, (ort_object))                      \
+  F(370, const path_char *, ExternalInitializerInfo_GetFilePath, (ort_object))         \
   F(371, int64_t, ExternalInitializerInfo_GetFileOffset, (ort_object))                 \
   F(378, ort_status, GetTensorData, (ort_object, const void **))                       \
   F(379, ort_status, GetSessionOptionsConfigEntries, (ort_object, ort_object *))       \

@@ -61,8 +61,7 @@ static void *arena_allocate(arena *a, size_t bytes) {
   }
   if (a->segment_count == MOST_SEGMENTS) return NULL;
   segment s = {0};
-  if (total == 0 && bytes <= FIRST_SEGMENT)
-    s.base = map_pages(s.size = FIRST_SEGMENT, PROT_READ | PROT_WRITE);
+  if (total == 0 && bytes <= FIRST_SEGMENT) s.base = system_map_pages(s.size = FIRST_SEGMENT);
   else /* room to spare, for inputs that grow a little with each run */
     s.base = reserve_huge_pages(bytes, larger(larger(2 * bytes, total), LATER_SEGMENT), &s.size);
   if (!s.base) return NULL;
@@ -85,7 +84,7 @@ static void arena_release(arena *a, void *memory) {
 
 static void arena_destroy(arena *a) {
   for (segment *s = a->segments; s < a->segments + a->segment_count; s++) {
-    munmap(s->base, s->size);
+    system_unmap_pages(s->base, s->size);
     free(s->live);
   }
   free(a);
@@ -96,7 +95,7 @@ static void arena_shrink(arena *a) {
     size_t needed = round_up(s->recent_peak, HUGE_PAGE);
     s->touched = larger(s->touched, needed);
     if (s->touched > 2 * needed + TOLERATED_EXCESS) {
-      release_pages(s->base + needed, s->touched - needed);
+      system_discard_pages(s->base + needed, s->touched - needed);
       s->touched = needed;
     }
     s->recent_peak = 0;

@@ -3,7 +3,6 @@
  * by setting it in options of our own. Unless just one byte turns from 0 to 1, do without. */
 
 static ptrdiff_t terminate_offset = -1;
-static _Thread_local const volatile char *terminate_flag;
 
 static void locate_terminate_flag(void) {
   ort_object options;
@@ -11,7 +10,7 @@ static void locate_terminate_flag(void) {
   if (!status) {
     char before[1024];
     const char *after = options;
-    size_t size = malloc_usable_size(options), changes = 0, place = 0;
+    size_t size = system_block_size(options), changes = 0, place = 0;
     if (size > sizeof before) size = sizeof before;
     memcpy(before, options, size);
     status = ort.RunOptionsSetTerminate(options);
@@ -24,5 +23,6 @@ static void locate_terminate_flag(void) {
 }
 
 static void watch_run_options(ort_object options) {
-  terminate_flag = options && terminate_offset >= 0 ? (char *)options + terminate_offset : NULL;
+  system_set_thread_value(options && terminate_offset >= 0 ? (char *)options + terminate_offset
+                                                           : NULL);
 }

@@ -19,7 +19,7 @@ typedef struct {
 
 static void release_weight_pages(mapped_weights *weights) {
   for (size_t i = 0; i < weights->count; i++)
-    release_pages(weights->files[i].start, weights->files[i].bytes);
+    system_release_file_pages(weights->files[i].start, weights->files[i].bytes);
   weights->taken = 0;
 }
 

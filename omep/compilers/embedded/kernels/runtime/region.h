@@ -2,6 +2,7 @@
 #ifndef OMEP_REGION_H
 #define OMEP_REGION_H
 
+#include "platform/freestanding.h"
 #include "runtime/common.h"
 #include "simd/periodic.h"
 
@@ -33,22 +34,20 @@ INLINE void *hidden(void *pointer) {
   if (!(condition))                            \
   return omep_fail(rt, status, message, (int64_t[OMEP_MESSAGE_VALUES]){__VA_ARGS__})
 
-#define EXPORTED __attribute__((visibility("default")))
-
 /* The state of a region is the table of the buffers that outlast `prepare`. The first of them are
  * the first weights, held as they are; the last arguments are the sizes of those in bytes. */
-#define EXPORT_REGION(kept_buffers, held_weights, ...)                                           \
-  EXPORTED int omep_region_abi(void) { return OMEP_ABI_VERSION; }                                \
-  EXPORTED int omep_region_prepare(omep_runtime *rt, const omep_tensor *weights, void **state) { \
-    ALLOCATE(*state, rt->keep(rt, kept_buffers * sizeof(void *)));                               \
-    static const size_t bytes[] = {__VA_ARGS__};                                                 \
-    const void **kept = *state;                                                                  \
-    for (int i = 0; i < held_weights; i++)                                                       \
-      ALLOCATE(kept[i], rt->hold(rt, weights[i].data, bytes[i]));                                \
-    return prepare(rt, *state, weights);                                                         \
-  }                                                                                              \
-  EXPORTED int omep_region_run(omep_runtime *rt, const void *state, const omep_tensor *inputs) { \
-    return run(rt, (void **)state, inputs);                                                      \
+#define EXPORT_REGION(kept_buffers, held_weights, ...)                                         \
+  EXPORT int omep_region_abi(void) { return OMEP_ABI_VERSION; }                                \
+  EXPORT int omep_region_prepare(omep_runtime *rt, const omep_tensor *weights, void **state) { \
+    ALLOCATE(*state, rt->keep(rt, kept_buffers * sizeof(void *)));                             \
+    static const size_t bytes[] = {__VA_ARGS__};                                               \
+    const void **kept = *state;                                                                \
+    for (int i = 0; i < held_weights; i++)                                                     \
+      ALLOCATE(kept[i], rt->hold(rt, weights[i].data, bytes[i]));                              \
+    return prepare(rt, *state, weights);                                                       \
+  }                                                                                            \
+  EXPORT int omep_region_run(omep_runtime *rt, const void *state, const omep_tensor *inputs) { \
+    return run(rt, (void **)state, inputs);                                                    \
   }
 
 #endif

@@ -1,0 +1,100 @@
+/* The part of system.h that Linux and macOS share. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void *system_failure(const char *words, char *error, size_t room) {
+  snprintf(error, room, "%s", words);
+  return NULL;
+}
+
+char *system_path_to_utf8(const path_char *path) { return strdup(path); }
+
+static void *read_open_file(int file, size_t *size, char *error, size_t room) {
+  struct stat status;
+  if (fstat(file, &status)) return system_failure(strerror(errno), error, room);
+  if (!S_ISREG(status.st_mode)) return system_failure("Not a regular file", error, room);
+  char *data = malloc(status.st_size + 1);
+  if (!data) return system_failure(strerror(ENOMEM), error, room);
+  for (*size = 0; *size < (size_t)status.st_size;) {
+    /* macOS refuses a request for more than 2 GiB. */
+    size_t left = status.st_size - *size, most = (size_t)1 << 30;
+    ssize_t got = read(file, data + *size, left < most ? left : most);
+    if (got == 0) break;
+    if (got > 0) *size += got;
+    else if (errno != EINTR) {
+      system_failure(strerror(errno), error, room);
+      free(data);
+      return NULL;
+    }
+  }
+  return data;
+}
+
+void *system_read_file(const char *path, size_t *size, char *error, size_t room) {
+  /* Opening a pipe would wait for a writer. */
+  int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return system_failure(strerror(errno), error, room);
+  void *data = read_open_file(file, size, error, room);
+  close(file);
+  return data;
+}
+
+/* Writes a library into the open file that `path` names, and loads it. */
+static void *load_through(int file, const char *path, const char *bytes, size_t size, char *error,
+                          size_t room) {
+  while (size) {
+    ssize_t written = write(file, bytes, size);
+    if (written < 0 && errno != EINTR) return system_failure(strerror(errno), error, room);
+    if (written > 0) bytes += written, size -= written;
+  }
+  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  return library ? library : system_failure(dlerror(), error, room);
+}
+
+static void *load_from_temporary_file(const void *bytes, size_t size, char *error, size_t room) {
+  /* The system knows a library by its name, so no name may ever be used again. */
+  static _Atomic unsigned loads;
+  const char *folder = getenv("TMPDIR");
+  char path[4096];
+  snprintf(path, sizeof path, "%s/omep-%u-XXXXXX", folder && *folder ? folder : "/tmp", loads++);
+  int file = mkstemp(path);
+  if (file < 0) {
+    snprintf(error, room, "cannot write %s: %s", path, strerror(errno));
+    return NULL;
+  }
+  void *library = load_through(file, path, bytes, size, error, room);
+  unlink(path);
+  close(file);
+  return library;
+}
+
+void *system_find_symbol(void *library, const char *name) { return dlsym(library, name); }
+
+static _Thread_local const volatile void *thread_value;
+const volatile void *system_thread_value(void) { return thread_value; }
+void system_set_thread_value(const volatile void *value) { thread_value = value; }
+
+size_t system_page_size(void) { return (size_t)getpagesize(); }
+
+char *system_map_pages(size_t bytes) {
+  void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  return pages == MAP_FAILED ? NULL : pages;
+}
+
+void system_shrink_pages(char *mapping, size_t bytes, size_t kept) {
+  if (kept < bytes) munmap(mapping + kept, bytes - kept);
+}
+
+void system_unmap_pages(char *mapping, size_t bytes) { munmap(mapping, bytes); }
+bool system_forbid_pages(char *start, size_t bytes) { return !mprotect(start, bytes, PROT_NONE); }
+void system_release_file_pages(char *start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
+
+void *system_aligned_alloc(size_t alignment, size_t bytes) {
+  return aligned_alloc(alignment, bytes);
+}
+
+void system_aligned_free(void *memory) { free(memory); }
