@@ -60,7 +60,7 @@ def _units_of(calls: Mapping[str, Call]) -> list[Unit]:
     found = [KERNELS / name for name in dict.fromkeys(names)]
     for path in found:
         names = re.findall(r'^#include "(\w+/\w+\.h)"', path.read_text("utf-8"), re.MULTILINE)
-        more = [KERNELS / name for name in names]
+        more = [KERNELS / name for name in names if not name.startswith("platform/")]
         if path.suffix == ".h":
             for pattern in (f"{path.stem}.c", f"{path.stem}_*.c"):
                 more += sorted(path.parent.glob(pattern))
