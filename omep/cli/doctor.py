@@ -111,9 +111,8 @@ def _probe(options: Mapping[str, str]) -> str:
     )
     x = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
     w = np.array([[1, 2], [3, -4], [5, 6]], np.float32)
-    with tempfile.TemporaryDirectory(
-        dir=open_cache(parse_options(options).cache_dir).root
-    ) as empty:
+    root = open_cache(parse_options(options).cache_dir).root
+    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as empty:
         strict = {"placement": "all", "on_error": "raise", "exclude_ops": "", "cache_dir": empty}
         providers = [(PROVIDER_NAME, {**options, **strict})]
         session = InferenceSession(model.SerializeToString(), providers=providers)

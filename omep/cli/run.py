@@ -19,6 +19,7 @@ from pathlib import Path
 
 from omep.cli import arguments
 from omep.errors import InputError, OmepError
+from omep.native.platform.children import pass_on_signal
 from omep.options import OPTION_TABLE, format_options, parse_options
 from omep.planning import account
 from omep.report import counted, printable
@@ -44,9 +45,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         argv = _command_line(args.module, args.program)
         variables = {**os.environ, **worker_environment("all"), **_option_variables(args)}
-        with tempfile.NamedTemporaryFile(prefix="omep-run-") as file:
-            status = _wait_for(argv, {**variables, account.VARIABLE: file.name})
-            sessions = account.read(Path(file.name))
+        with tempfile.TemporaryDirectory(prefix="omep-run-", ignore_cleanup_errors=True) as folder:
+            (file := Path(folder, "sessions")).touch()
+            status = _wait_for(argv, {**variables, account.VARIABLE: str(file)})
+            sessions = account.read(file)
     except (OmepError, OSError) as error:
         print(f"omep: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
@@ -79,10 +81,9 @@ def _wait_for(argv: Sequence[str], variables: Mapping[str, str]) -> int:
     program = subprocess.Popen(argv, env=variables, close_fds=False)
 
     def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _in_the_foreground():
-            program.send_signal(number)
+        pass_on_signal(program, number)
 
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     previous = {number: signal.signal(number, pass_on) for number in numbers}
     try:
@@ -90,15 +91,6 @@ def _wait_for(argv: Sequence[str], variables: Mapping[str, str]) -> int:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-def _in_the_foreground() -> bool:
-    """There the terminal has sent Ctrl-C to the program already."""
-    try:
-        with Path("/dev/tty").open("rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _summary(sessions: Sequence[account.SessionAccount]) -> list[str]:

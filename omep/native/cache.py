@@ -27,7 +27,7 @@ from omep.errors import CacheError, OmepWarning, OptionError
 from omep.files import replacing
 from omep.hashing import digest, file_digest
 from omep.native.platform import folders
-from omep.native.platform.locks import try_lock
+from omep.native.platform.locks import move_unless_locked, try_lock
 from omep.native.process import POLL_SECONDS, raise_if_cancelled
 
 __all__ = ["Cache", "Entry", "digest", "open_cache"]
@@ -100,7 +100,7 @@ class Cache:
         for root in self._roots():
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 path = root / kind / key / _RECORD
-                if folders.others_can_write(path.lstat()):
+                if folders.others_can_write(path):
                     continue
                 record = json.loads(path.read_bytes())
                 if record["checksum"] == digest(json.dumps(record["value"])):
@@ -113,13 +113,14 @@ class Cache:
         """Store a small JSON value in place of the last one."""
         slot = self.root / kind / key
         text = json.dumps({"checksum": digest(json.dumps(value)), "value": value})
-        with (
-            self._disk_errors(),
-            _lock(slot / "use.lock", shared=True),
-            replacing(slot / _RECORD) as partial,
-        ):
-            partial.write_text(text, "utf-8")
-            partial.chmod(0o600)
+
+        def write() -> None:
+            with replacing(slot / _RECORD) as partial:
+                partial.write_text(text, "utf-8")
+                partial.chmod(0o600)
+
+        with self._disk_errors(), _lock(slot / "use.lock", shared=True):
+            folders.patiently(write)
         self._trim_now_and_then()
 
     def slots(self) -> list[Slot]:
@@ -132,10 +133,10 @@ class Cache:
 
     def remove(self, slot: Slot) -> bool:
         """Remove an entry unless somebody is using it."""
+        doomed = slot.path.with_name(f"removed-{os.urandom(8).hex()}")
         try:
-            with _lock(slot.path / "use.lock", wait=False):
-                doomed = slot.path.with_name(f"removed-{os.urandom(8).hex()}")
-                slot.path.rename(doomed)
+            if not move_unless_locked(slot.path / "use.lock", doomed):
+                return False
         except OSError:
             return False
         shutil.rmtree(doomed, ignore_errors=True)
@@ -174,14 +175,12 @@ class Cache:
 
 
 @contextlib.contextmanager
-def _lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+def _lock(path: Path, *, shared: bool = False) -> Iterator[None]:
     while True:
         with try_lock(path, shared=shared) as held:
             if held:
                 yield
                 return
-        if not wait:
-            raise BlockingIOError
         raise_if_cancelled()
         time.sleep(POLL_SECONDS)
 
@@ -189,6 +188,12 @@ def _lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[No
 def _publish(slot: Path, build: Callable[[Path], None]) -> None:
     for leftover in (slot / "data", *slot.glob("partial-*")):
         shutil.rmtree(leftover, ignore_errors=True)
+    if (slot / "data").exists():
+        # Windows lets a library that is loaded be moved, but not deleted.
+        aside = Path(tempfile.mkdtemp(prefix="partial-", dir=slot))
+        for path in (slot / "data").iterdir():
+            path.rename(aside / path.name)
+        (slot / "data").rmdir()
     staging = Path(tempfile.mkdtemp(prefix="partial-", dir=slot))
     try:
         build(staging)
@@ -198,7 +203,7 @@ def _publish(slot: Path, build: Callable[[Path], None]) -> None:
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & 0o700)
                 checksums[str(path.relative_to(staging))] = file_digest(path)
         (staging / _SEAL).write_text(json.dumps(checksums), "utf-8")
-        staging.rename(slot / "data")
+        folders.patiently(lambda: staging.rename(slot / "data"))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -207,7 +212,7 @@ def _is_sound(data: Path) -> bool:
     try:
         checksums = json.loads((data / _SEAL).read_bytes())
         paths = [data, *(data / name for name in checksums)]
-        if not checksums or any(folders.others_can_write(path.lstat()) for path in paths):
+        if not checksums or any(folders.others_can_write(path) for path in paths):
             return False
         return all(file_digest(data / name) == value for name, value in checksums.items())
     except (OSError, ValueError, TypeError, AttributeError):
@@ -224,7 +229,7 @@ def _limit() -> int:
 def _home_cache() -> Path | None:
     """``None`` for a user with no home, as in a container that runs under an arbitrary id."""
     try:
-        folder = Path(platformdirs.user_cache_dir("omep"))
+        folder = Path(platformdirs.user_cache_dir("omep", appauthor=False))
     except (RuntimeError, KeyError):
         return None
     return folder if folder.is_absolute() else None

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from omep.errors import CompileError
 from omep.hashing import file_digest
-from omep.native.platform.libc import expose_runtime_libraries
+from omep.native.platform import libc
 
 _LARGEST_COPY = 16 << 20
 _loaded: dict[str, ctypes.CDLL] = {}
@@ -21,8 +18,8 @@ _loaded: dict[str, ctypes.CDLL] = {}
 def load_library(path: Path, *, in_place: bool = False) -> ctypes.CDLL:
     """Load a library from a folder that only this user can write. Equal ones load once.
 
-    Truncating a mapped file kills the process, so a small library is loaded from a copy that is
-    then unlinked. A profiler finds its symbols only if it is loaded ``in_place``.
+    On Linux a small library is loaded from a copy that is then unlinked. A profiler finds its
+    symbols only if it is loaded ``in_place``.
     """
     with _load_errors(path):
         key = file_digest(path)
@@ -47,14 +44,4 @@ def _load_errors(path: Path) -> Iterator[None]:
 
 
 def _load(path: Path, copy_in: Path | None) -> ctypes.CDLL:
-    expose_runtime_libraries()
-    if copy_in:
-        # The system knows a library by its name, so no name may ever be used again.
-        prefix = f".{os.urandom(16).hex()}"
-        with (
-            contextlib.suppress(OSError),
-            tempfile.NamedTemporaryFile(dir=copy_in, prefix=prefix, suffix=".so") as copy,
-        ):
-            shutil.copyfile(path, copy.name)
-            return ctypes.CDLL(copy.name)
-    return ctypes.CDLL(str(path.absolute()))
+    return libc.load(path.absolute(), copy_in and copy_in.absolute())

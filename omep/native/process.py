@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import subprocess
 import threading
 import time
@@ -19,14 +18,20 @@ from omep.errors import (
     CompileTimeoutError,
 )
 from omep.native.interrupts import ctrl_c_deferred
-from omep.native.platform.children import child
+from omep.native.platform.children import child, how_it_ended
 
 #: Only the main thread sees Ctrl-C. It sets this event to stop the tools of its workers.
 cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
 
 POLL_SECONDS = 0.05
 _WORDS_KEPT = 3000
-_DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+_DISK_FULL = (
+    "No space left on device",
+    "Disk quota exceeded",
+    "File too large",
+    "no space on device",
+    "not enough space on the disk",
+)
 
 
 def raise_if_cancelled() -> None:
@@ -73,15 +78,16 @@ def _output(process: subprocess.Popen[bytes], deadline: float) -> str | None:
 
 
 def _failure(label: str, status: int, output: str) -> BaseException:
-    if status == -signal.SIGINT:
+    ending, cause = how_it_ended(status, output)
+    if ending == "interrupted":
         return KeyboardInterrupt()
-    if status == -signal.SIGXFSZ or any(words in output for words in _DISK_FULL):
+    if ending == "out of space" or any(words in output for words in _DISK_FULL):
         return CacheError(f"{label} ran out of disk space; free some, or set cache_dir")
     if len(output) > _WORDS_KEPT:
         output = f"{output[: _WORDS_KEPT * 2 // 3]}\n...\n{output[-_WORDS_KEPT // 3 :]}"
     words = f": {output}" if output else ""
-    if status > 0:
+    if ending == "failed":
         return CompileError(f"{label} failed with status {status}{words}")
-    if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
-        return CompilerKilledError(f"{label} was killed ({signal.strsignal(-status)}){words}")
-    return CompileError(f"{label} crashed ({signal.strsignal(-status)}){words}")
+    if ending == "killed":
+        return CompilerKilledError(f"{label} was killed ({cause}){words}")
+    return CompileError(f"{label} crashed ({cause}){words}")

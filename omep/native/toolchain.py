@@ -1,23 +1,25 @@
 """The clang and lld inside the ``ziglang`` package.
 
 They are called directly, not through ``zig cc``, which would first build a libc and keep a cache
-of its own. Libraries link nothing: the process has memcpy and libm when it loads them.
+of its own.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from omep.errors import CompilerNotFoundError
 from omep.native.cpu import named_cpu
-from omep.native.platform.targets import Platform
+from omep.native.platform.linking import libc_flags, link_arguments
+from omep.native.platform.targets import PROGRAM_SUFFIX, Platform
 from omep.native.process import run_tool
 
 _BASE_FLAGS = ("-fPIC", "-fno-stack-protector", "-fno-color-diagnostics", "-ferror-limit=5")
-_HEADER_FAMILIES = {"x86_64": "x86", "powerpc64le": "powerpc"}
+_ZIG = f"zig{PROGRAM_SUFFIX}"
 
 
 class ToolchainMissingError(CompilerNotFoundError):
@@ -27,7 +29,7 @@ class ToolchainMissingError(CompilerNotFoundError):
 @functools.cache
 def _package() -> Path:
     spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None or not Path(spec.origin).with_name("zig").exists():
+    if spec is None or spec.origin is None or not Path(spec.origin).with_name(_ZIG).exists():
         raise ToolchainMissingError("omep's C compiler is missing: run `pip install ziglang`")
     return Path(spec.origin).parent
 
@@ -36,21 +38,20 @@ def _package() -> Path:
 def toolchain_identity() -> str:
     # importlib.metadata would add tens of milliseconds to a warm start.
     records = sorted(_package().parent.glob("ziglang-*.dist-info"))
-    size = (_package() / "zig").stat().st_size
+    size = (_package() / _ZIG).stat().st_size
     return f"{records[-1].stem if records else 'ziglang'} ({size} bytes)"
 
 
 def _header_flags(target: str, libc: bool) -> list[str]:
     library = _package() / "lib"
-    folders = [library / "include"]
-    if libc:
-        arch = target.removeprefix("--target=").partition("-")[0]
-        family = _HEADER_FAMILIES.get(arch, arch)
-        names = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
-        folders += [library / "libc" / "include" / name for name in names]
+    platform = Platform.of_triple(target.removeprefix("--target="))
     # Freestanding, clang's own stdint.h stands alone; -fbuiltin keeps memcpy and sqrtf inline.
-    mode = ["-D__GLIBC_MINOR__=28"] if libc else ["-ffreestanding", "-fbuiltin"]
-    return ["-nostdinc", *mode, f"-I{Path(__file__).parent}", *(f"-isystem{f}" for f in folders)]
+    mode = (
+        libc_flags(platform, library / "libc" / "include")
+        if libc
+        else ["-ffreestanding", "-fbuiltin"]
+    )
+    return ["-nostdinc", f"-I{Path(__file__).parent}", f"-isystem{library / 'include'}", *mode]
 
 
 def compile_object(
@@ -60,7 +61,7 @@ def compile_object(
     if not any(flag.startswith("--target=") for flag in flags):
         flags = [*named_cpu("portable").flags, *flags]
     target = [flag for flag in flags if flag.startswith("--target=")][-1]
-    argv = [str(_package() / "zig"), "clang", *_BASE_FLAGS, *_header_flags(target, libc), *flags]
+    argv = [str(_package() / _ZIG), "clang", *_BASE_FLAGS, *_header_flags(target, libc), *flags]
     argv += ["-c", str(source.absolute()), "-o", str(output.absolute())]
     run_tool(argv, timeout, label="clang", has_children=False)
 
@@ -73,9 +74,9 @@ def link_library(
     flags: Sequence[str] = (),
     platform: Platform | None = None,
 ) -> None:
-    """``flags`` are lld's own. -Bsymbolic keeps each library's calls to its own functions."""
-    argv = [str(_package() / "zig"), "ld.lld", "-shared", "-Bsymbolic", "--gc-sections"]
-    # Mapping the output would turn a full disk into a crash that names no cause.
-    argv += ["--eh-frame-hdr", "--no-mmap-output-file", "--threads=1", *flags]
-    argv += [*(str(path.absolute()) for path in objects), "-o", str(output.absolute())]
-    run_tool(argv, timeout, label="lld", has_children=False)
+    """For the host, unless a ``platform`` is given. ``flags`` are its linker's own."""
+    paths, output = [str(path.absolute()) for path in objects], output.absolute()
+    with tempfile.TemporaryDirectory(dir=output.parent, ignore_cleanup_errors=True) as scratch:
+        tool, *arguments = link_arguments(platform or Platform.host(), paths, output, Path(scratch))
+        argv = [str(_package() / _ZIG), tool, *flags, *arguments]
+        run_tool(argv, timeout, label="lld", has_children=False)

@@ -20,8 +20,6 @@ from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
 from omep.native.toolchain import compile_object, link_library, toolchain_identity
 
-LIBRARY = "region.so"
-
 # Contraction stays within one statement, and generated code has one operation to a statement:
 # it rounds where ORT rounds. Sizes that overflow wrap, and are then caught by checks.
 _FLAGS = (
@@ -69,6 +67,10 @@ def _units_of(calls: Mapping[str, Call]) -> list[Unit]:
     return templates + [Unit(path.stem, path) for path in plain if path.suffix == ".c"]
 
 
+def library_name(target: Target) -> str:
+    return f"region{target.cpu.platform.library_suffix}"
+
+
 def build_library(
     source: Source, target: Target, cache: Cache, folder: Path, timeout: float
 ) -> None:
@@ -99,6 +101,7 @@ def build_library(
             pool.submit(contextvars.copy_context().run, object_of, u) for u in (generated, *units)
         ]
         objects = [job.result() for job in jobs]
-    link_library(objects, folder / LIBRARY, max(deadline - time.monotonic(), 0.001))
+    left = max(deadline - time.monotonic(), 0.001)
+    link_library(objects, folder / library_name(target), left, platform=target.cpu.platform)
     for path in objects:
         path.unlink()

@@ -61,7 +61,7 @@ class EmbeddedCompiler(Compiler):
         return survey(graph, self._target)
 
     def compile(self, region: Graph, folder: Path, timeout: float) -> Manifest:
-        from omep.compilers.embedded.build import LIBRARY, build_library
+        from omep.compilers.embedded.build import build_library, library_name
         from omep.compilers.embedded.pipeline import generate
 
         target = replace(self._target, padding="inner") if region.is_inner else self._target
@@ -69,4 +69,4 @@ class EmbeddedCompiler(Compiler):
         build_library(source, self._target, open_cache(self._options.cache_dir), folder, timeout)
         details = {"cpu": self._target.cpu.identity, "kernels": sorted(source.kernels)}
         details |= {"padding": source.padding} if source.padding else {}
-        return Manifest(self.name, LIBRARY, source.weights, details=details)
+        return Manifest(self.name, library_name(target), source.weights, details=details)

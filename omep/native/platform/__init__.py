@@ -1,4 +1,5 @@
-"""All of the Python that differs between operating systems. Only Linux is here so far.
+"""All that differs between operating systems.
 
-Each module must import on any system, so that omep can say that a system is unsupported.
+The modules here are the interface, and ``posix/`` and ``windows/`` implement it. ``system.h`` is
+the same for C. Each module imports on any system.
 """

@@ -2,69 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import stat
-import tempfile
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable
 from pathlib import Path
+
+if sys.platform == "win32":
+    from omep.native.platform.windows import folders as _system
+else:
+    from omep.native.platform.posix import folders as _system
 
 _LEAST_FREE_BYTES = 16 << 20
 
-
-def user_id() -> int:
-    return os.geteuid()
-
-
-def temporary_folders() -> Iterator[Path]:
-    """Those that all users share, the usual one first."""
-    with contextlib.suppress(FileNotFoundError):
-        yield Path(tempfile.gettempdir())
-    yield from (path for path in (Path("/var/tmp"), Path("/dev/shm")) if path.is_dir())
-
-
-def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of one, and make folders writable by it."""
-    import grp
-    import pwd
-
-    try:
-        user, group = pwd.getpwuid(os.geteuid()).pw_name, grp.getgrgid(gid)
-    except KeyError:
-        return False
-    return group.gr_name == user and set(group.gr_mem) <= {user}
-
-
-def others_can_write(status: os.stat_result) -> bool:
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & stat.S_IWOTH:
-        return True
-    return bool(status.st_mode & stat.S_IWGRP) and not _is_own_group(status.st_gid)
-
-
-def why_not_loadable(folder: Path) -> str | None:
-    """Whoever can write a folder above this one can swap it, unless that one is sticky."""
-    for path in (folder, *folder.parents):
-        status = path.lstat()
-        guarded = status.st_mode & stat.S_ISVTX and status.st_uid in (os.geteuid(), 0)
-        if others_can_write(status) and (path == folder or not guarded):
-            return f"another user can write to {path}"
-    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
-        return "it is mounted noexec"
-    return None
+user_id = _system.user_id
+temporary_folders = _system.temporary_folders
+others_can_write = _system.others_can_write
+why_not_loadable = _system.why_not_loadable
 
 
 def why_not_writable(folder: Path) -> str | None:
-    if not os.access(folder, os.W_OK | os.X_OK):
+    if not _system.can_write(folder):
         return "it is read-only"
-    disk = os.statvfs(folder)
-    if disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES:
-        return "its disk is full"
-    return None
+    free = _system.free_bytes(folder)
+    return "its disk is full" if free is not None and free < _LEAST_FREE_BYTES else None
 
 
 def make_private(folder: Path) -> None:
-    """Make the folder and its missing parents, whatever the umask."""
+    """Make the folder and its missing parents, for this user alone."""
     if not folder.is_dir():
         if folder.parent != folder:
             make_private(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        _system.make_one_private(folder)
+
+
+def patiently(rename: Callable[[], object]) -> None:
+    """On Windows a rename fails for as long as a reader or a virus scanner has a file open."""
+    _system.patiently(rename)

@@ -31,7 +31,8 @@
 #endif
 
 #ifdef __x86_64__
-/* Whether the process may use AMX's registers, on a CPU that has them. */
+/* Whether the process may use AMX's registers. Linux refuses if the CPU has none, or if a signal
+ * stack is too small for them. */
 static inline bool system_permits_amx(void) {
 #ifdef __linux__
   enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from pathlib import Path
+import sys
 
 from omep.native.platform.targets import PLATFORMS, Platform
+
+if sys.platform == "win32":
+    from omep.native.platform.windows import machine as _system
+elif sys.platform == "darwin":
+    from omep.native.platform.posix import macos as _system
+else:
+    from omep.native.platform.posix import linux as _system
+
+_TESTED_SYSTEMS = ("linux", "windows")
 
 
 def unsupported_platform() -> str | None:
@@ -17,10 +26,15 @@ def unsupported_platform() -> str | None:
     return f"omep runs on {supported}, and this is {Platform.host().name}"
 
 
+def is_tested() -> bool:
+    """Whether omep has ever been run on this operating system."""
+    return Platform.host().system in _TESTED_SYSTEMS
+
+
 def cpuinfo() -> str:
-    """The kernel's description of the CPU, or nothing."""
+    """The CPU's name and features, as Linux's /proc/cpuinfo gives them; or nothing."""
     try:
-        return Path("/proc/cpuinfo").read_text("utf-8", errors="replace")
+        return "" if unsupported_platform() else _system.cpuinfo()
     except OSError:
         return ""
 
@@ -28,9 +42,8 @@ def cpuinfo() -> str:
 @functools.cache
 def physical_cores() -> int:
     """The machine's cores, whatever the process may use. Every warm start asks."""
-    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
     try:
-        cores = len({path.read_bytes() for path in siblings})
+        cores = _system.physical_cores()
     except OSError:
         cores = 0
     return cores or os.cpu_count() or 1

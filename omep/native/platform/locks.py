@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from omep.native.platform.folders import make_private
 
+if sys.platform == "win32":
+    from omep.native.platform.windows.files import lock, unlock
+else:
+    from omep.native.platform.posix.files import lock, unlock
+
 
 @contextlib.contextmanager
 def try_lock(path: Path, *, shared: bool) -> Iterator[bool]:
     """Hold the lock for the block, unless another has it. Yields whether it is held."""
-    import fcntl
-
     while True:
         try:
             make_private(path.parent)
@@ -25,19 +29,31 @@ def try_lock(path: Path, *, shared: bool) -> Iterator[bool]:
         except FileNotFoundError:
             continue
         with file:
-            try:
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-                # The file may have been removed between the open and the lock.
-                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            except BlockingIOError:
+            if not lock(file.fileno(), shared=shared):
                 break
             try:
-                yield True
+                if _is_at(file.fileno(), path):
+                    yield True
+                    return
             finally:
-                # Closing is not enough if a fork has copied the descriptor.
-                fcntl.flock(file, fcntl.LOCK_UN)
-            return
+                unlock(file.fileno())
     yield False
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    """The file may have been removed between the open and the lock."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def move_unless_locked(path: Path, to: Path) -> bool:
+    """Rename the folder of a lock, unless somebody holds that lock."""
+    with try_lock(path, shared=False) as held:
+        if held and sys.platform != "win32":
+            path.parent.rename(to)
+    # Windows renames no folder with an open file in it: not this lock, nor a later user's.
+    if held and sys.platform == "win32":
+        path.parent.rename(to)
+    return held

@@ -6,10 +6,8 @@ unmap as Python exits, under the feet of threads that are still running regions.
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import mmap
 import os
+import sys
 import weakref
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    pages = ctypes.c_void_p, ctypes.c_size_t
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = *pages, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-    libc.munmap.argtypes = pages
-    libc.madvise.argtypes = *pages, ctypes.c_int
-    return libc
+if sys.platform == "win32":
+    from omep.native.platform.windows import files as _system
+else:
+    from omep.native.platform.posix import files as _system
 
 
 class FileMapping:
@@ -36,18 +28,18 @@ class FileMapping:
         self.path = path
         with path.open("rb") as file:
             self.size = os.fstat(file.fileno()).st_size
-            self.address: int = _libc().mmap(
-                None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0
-            )
-        if self.address == -1:
-            raise OSError(number := ctypes.get_errno(), os.strerror(number), str(path))
-        weakref.finalize(self, _libc().munmap, self.address, self.size).atexit = False
+            try:
+                self.address = _system.map_pages(file.fileno(), self.size)
+            except OSError as error:
+                error.filename = str(path)
+                raise
+        weakref.finalize(self, _system.unmap_pages, self.address, self.size).atexit = False
         data = self.address, True
         self.__array_interface__ = {"data": data, "shape": (self.size,), "typestr": "|u1"}
 
     def release_pages(self) -> None:
         """They no longer count as the process's memory, until they are read again."""
-        _libc().madvise(self.address, self.size, mmap.MADV_DONTNEED)
+        _system.release_pages(self.address, self.size)
 
 
 def map_file(path: Path) -> NDArray[np.uint8]:

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform/freestanding.c"
 #include "platform/system.h"
 
 #ifdef __x86_64__
@@ -14,7 +15,7 @@
 #endif
 
 #if defined(_WIN32)
-#include "platform/windows/system.c"
+#include "platform/windows/windows.c"
 #elif defined(__APPLE__)
 #include "platform/posix/macos.c"
 #else

@@ -32,6 +32,7 @@ _OTHER_NAMES = {
 }
 
 SYSTEM = _OTHER_NAMES.get(sys.platform, sys.platform)
+PROGRAM_SUFFIX = ".exe" if SYSTEM == "windows" else ""
 
 
 class Platform(NamedTuple):

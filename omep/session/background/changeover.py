@@ -210,4 +210,5 @@ def _resume_all() -> None:
         changeover.resume_after_fork()
 
 
-os.register_at_fork(after_in_child=_resume_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_all)

@@ -1,5 +1,7 @@
 #include "runtime/common.h"
 
+#include "platform/freestanding.c"
+
 int snprintf(char *to, size_t size, const char *format, ...);
 
 /* Waking another thread, and moving data to its cache, costs about this much. */

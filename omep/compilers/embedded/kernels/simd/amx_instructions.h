@@ -2,16 +2,9 @@
 #ifndef OMEP_AMX_INSTRUCTIONS_H
 #define OMEP_AMX_INSTRUCTIONS_H
 
-/* Linux refuses if the CPU has no such unit, or if a signal stack is too small for its state. */
-INLINE bool ask_for_amx(void) {
-  enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-  long result = ARCH_PRCTL;
-  __asm__ volatile("syscall"
-                   : "+a"(result)
-                   : "D"((long)REQUEST_PERMISSION), "S"((long)TILE_DATA)
-                   : "rcx", "r11", "memory");
-  return result == 0;
-}
+#include "platform/freestanding.h"
+
+INLINE bool ask_for_amx(void) { return system_permits_amx(); }
 
 #define SAVE_LAYOUT(layout) __asm__ volatile("sttilecfg %0" : "=m"(layout))
 #define SET_LAYOUT(layout) __asm__ volatile("ldtilecfg %0" : : "m"(layout))
