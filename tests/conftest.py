@@ -1,5 +1,6 @@
 """Every test shares one temporary cache, and none sees the user's own settings."""
 
+import gc
 import os
 import signal
 
@@ -9,13 +10,24 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_configure():
+    # Imports and traces make millions of objects that live on, and each full collection visits all.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     # The workers of pytest-xdist have folders side by side.
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "omep-cache"
     with pytest.MonkeyPatch.context() as patch:
+        from omep.native.cache import open_cache
         from omep.options import OPTION_TABLE
+        from tests.shared_kernels import shared_kernels
 
         # Where onnx-mlir is, and how to call it, is for its tests to read.
         kept = {"compiler_path", "compiler_image"}
@@ -23,7 +35,8 @@ def shared_cache(tmp_path_factory):
             if option.name not in kept:
                 patch.delenv(option.variable, raising=False)
         patch.setenv("OMEP_CACHE_DIR", os.environ.get("OMEP_TEST_CACHE", str(folder)))
-        yield folder
+        with shared_kernels(open_cache(None)):
+            yield folder
 
 
 @pytest.fixture(autouse=True)
