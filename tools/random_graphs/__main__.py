@@ -1,7 +1,7 @@
 """Checks random graphs against stock ONNX Runtime, with every tensor against a guard page.
 
-With --speed, times larger ones beside it instead. A seed always gives the same graph. A wrong or
-slow one is shrunk and printed.
+With --encoders, the graphs are encoders on padded batches. With --speed, larger graphs are timed
+beside ORT instead. A seed always gives the same graph. A wrong or slow one is shrunk and printed.
 """
 
 import argparse
@@ -24,14 +24,20 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="just these graphs")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--no-shrink", action="store_true", help="only name the wrong seeds")
-    parser.add_argument("--speed", action="store_true", help="time graphs of realistic sizes")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--encoders", action="store_true", help="draw attention masks and pooling")
+    mode.add_argument("--speed", action="store_true", help="time graphs of realistic sizes")
     parser.add_argument("--threads", type=int, default=1, help="for each engine, with --speed")
     arguments = parser.parse_args()
     seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
     if arguments.speed:
         return int(not speed.run(seeds, arguments.threads, not arguments.no_shrink))
-    groups = itertools.groupby(seeds, lambda seed: seed // _GRAPHS_TO_A_MODEL)
-    models = [(list(group), Setup.of(number), not arguments.no_shrink) for number, group in groups]
+    # A region has one proof about padding, so each encoder needs a model of its own.
+    together = 1 if arguments.encoders else _GRAPHS_TO_A_MODEL
+    models = [
+        (list(group), Setup.of(number, arguments.encoders), not arguments.no_shrink)
+        for number, group in itertools.groupby(seeds, lambda seed: seed // together)
+    ]
     counts = collections.Counter()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for found in pool.map(lambda model: run(*model), models):

@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 import onnxruntime
 
 from tools.random_graphs.draft import USUAL
+from tools.random_graphs.encoders import generate_encoder
 from tools.random_graphs.generate import generate, shrink
 from tools.random_graphs.judge import WrongError, expectations, judge
 
@@ -34,6 +35,10 @@ def isolated(function, *arguments):
         return error
 
 
+def _case(seed, setup):
+    return (generate_encoder if setup.padding else generate)(seed, setup.opset)
+
+
 def _expect(cases, setup):
     try:
         expected = [expectations(case, setup.optimize) for case in cases]
@@ -49,11 +54,11 @@ def _check(cases, setup):
 
 
 def _check_seeds(seeds, setup):
-    return _check([generate(seed, setup.opset) for seed in seeds], setup)
+    return _check([_case(seed, setup) for seed in seeds], setup)
 
 
 def _expect_seed(seed, setup):
-    _expect([generate(seed, setup.opset)], setup)
+    _expect([_case(seed, setup)], setup)
 
 
 def _kind(error):
@@ -65,7 +70,7 @@ def _shrunk(seed, setup, error):
         found = isolated(_check, [smaller], setup)
         return isinstance(found, WrongError) and _kind(found) == _kind(error)
 
-    case = shrink(isolated(generate, seed, setup.opset), fails)
+    case = shrink(isolated(_case, seed, setup), fails)
     return f"{isolated(_check, [case], setup).args[0]}\n{case}"
 
 

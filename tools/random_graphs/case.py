@@ -46,6 +46,8 @@ class Case:
     outputs: tuple
     #: Which of the values' feeds are run.
     feeds: tuple
+    #: An encoder's masks, by sequence and token. Each has 1 for the tokens that some layer sees.
+    masks: tuple = ()
 
     def sources(self):
         made = {name for node in self.nodes for name in node.output}

@@ -37,6 +37,8 @@ class Draft:
     feeds = tuple(FEEDS)
     value_type = Value
     most_elements = 60_000
+    #: An intermediate that is also an output is the commonest near miss of a fused pattern.
+    exposed_share = 0.08
 
     def __init__(self, seed, opset):
         self.seed, self.opset = seed, opset
@@ -234,5 +236,5 @@ class Draft:
         nodes = whole.with_outputs(results).nodes
         read = {name for node in nodes for name in node.input}
         names = [name for node in nodes for name in node.output]
-        # An intermediate that is also an output is the commonest near miss of a fused pattern.
-        return whole.with_outputs([n for n in names if n not in read or self.chance(0.08)])
+        outputs = [n for n in names if n not in read or self.chance(self.exposed_share)]
+        return whole.with_outputs(outputs)

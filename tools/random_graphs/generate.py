@@ -9,13 +9,17 @@ from tools.random_graphs.draft import Draft, RejectedError
 _STEPS = operators.STEPS | shapes.STEPS | patterns.STEPS | layers.STEPS | transformers.STEPS
 
 
+def any_step(draft):
+    (step,) = draft.random.choices(list(_STEPS), list(_STEPS.values()))
+    return step(draft)
+
+
 def generate(seed, opset, kind=Draft):
     draft = kind(seed, opset)
     left = draft.random.randint(1, 5)
     while left:
-        (step,) = draft.random.choices(list(_STEPS), list(_STEPS.values()))
         with contextlib.suppress(RejectedError):
-            draft.open.append(step(draft))
+            draft.open.append(any_step(draft))
             left -= 1
     return draft.case()
 

@@ -36,12 +36,17 @@ class Setup:
     optimize: bool
     guard: str
     geometry: str | None
+    #: The option. If it is given, the graphs are encoders.
+    padding: str | None = None
 
     @classmethod
-    def of(cls, number):
+    def of(cls, number, encoders=False):
         choose = random.Random(number).choice
         opset, geometry = choose((11, 13, 18, 23, 24)), choose([None] * 6 + ["16x32", "4x32"])
-        return cls(opset, choose((True, False)), choose(("end", "end", "start")), geometry)
+        optimize, guard = choose((True, False)), choose(("end", "end", "start"))
+        return cls(
+            opset, optimize, guard, geometry, choose(("exact", "skip")) if encoders else None
+        )
 
 
 def _settings(threads, optimize):
@@ -147,7 +152,8 @@ def verdict(case, feed, got, wanted, setup):
 
 def _compile(cases, setup):
     options = {"compiler": "embedded", "placement": "all", "on_error": "raise"}
-    providers = [("OnnxMlirProvider", options | {"exclude_ops": EXCLUDED})]
+    options |= {"exclude_ops": EXCLUDED, "padding": setup.padding or "exact"}
+    providers = [("OnnxMlirProvider", options)]
     model = model_of(*cases).SerializeToString()
     with guard_pages(setup.guard), trial((("geometry", setup.geometry),) if setup.geometry else ()):
         try:
@@ -180,13 +186,31 @@ def _results(session, cases, expected, feed):
         yield got
 
 
+def _with_padded_rows(case, feed, got, wanted):
+    """ORT's values in place of the zeros that ``padding=skip`` may write, and of no others."""
+    if isinstance(got, Exception) or isinstance(wanted, Exception):
+        return got
+    masks = np.broadcast_arrays(*(mask.arrays[feed] for mask in case.masks))
+    is_padded = np.any(np.array(masks) != 1, axis=0)
+    results = [array.copy() for array in got]
+    for ours, theirs in zip(results, wanted, strict=True):
+        if ours.shape == theirs.shape and ours.shape[:2] == is_padded.shape:
+            is_zeroed = is_padded & ~ours.any(axis=tuple(range(2, ours.ndim)))
+            ours[is_zeroed] = theirs[is_zeroed]
+    return results
+
+
 def judge(cases, expected, setup):
     """Count the verdicts on all runs, or raise ``WrongError``."""
     session, counts = _compile(cases, setup), collections.Counter()
     report = session.report()
     counts.update({"nodes compiled": report.compiled_nodes, "nodes left": len(report.left_on_ort)})
+    padding = {region.details.get("padding") for region in report.regions}
+    counts.update(f"graphs with padding {how}" for how in padding & {"skipped", "zeroed"})
     for feed in cases[0].feeds:
         results = _results(session, cases, expected, feed)
         for case, got, wanted in zip(cases, results, expected, strict=True):
+            if setup.padding == "skip":
+                got = _with_padded_rows(case, feed, got, wanted[feed])
             counts[verdict(case, feed, got, wanted[feed], setup)] += 1
     return counts
