@@ -20,16 +20,19 @@ _FRONT_END_ONLY = ("-emit-llvm", "-Xclang", "-disable-llvm-passes")
 
 @contextlib.contextmanager
 def shared_kernels(cache):
+    keys = {}
+
     def compile_once(source, output, flags, timeout):
         def compile_into(folder):
             compile_object(source, folder / "kernel.o", flags, timeout)
 
         if KERNELS not in source.parents:
             return compile_object(source, output, flags, timeout)
-        compile_object(source, output, (*flags, *_FRONT_END_ONLY), timeout)
-        others = (flag for flag in flags if not flag.startswith(_PREPROCESSOR_FLAGS))
-        key = digest(toolchain_identity(), output.read_bytes(), *others)
-        with cache.entry("shared-kernel", key, compile_into) as entry:
+        if (source, flags) not in keys:
+            compile_object(source, output, (*flags, *_FRONT_END_ONLY), timeout)
+            others = (flag for flag in flags if not flag.startswith(_PREPROCESSOR_FLAGS))
+            keys[source, flags] = digest(toolchain_identity(), output.read_bytes(), *others)
+        with cache.entry("shared-kernel", keys[source, flags], compile_into) as entry:
             shutil.copyfile(entry.folder / "kernel.o", output)
 
     with pytest.MonkeyPatch.context() as patch:
