@@ -6,7 +6,6 @@ import argparse
 import importlib.metadata
 import importlib.util
 import platform
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -53,11 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _platform(_: Mapping[str, str]) -> str:
     from omep.native.cpu import describe_host
-    from omep.native.platform.host import unsupported_platform
+    from omep.native.platform.host import is_tested, unsupported_platform
+    from omep.native.platform.targets import Platform
 
     if reason := unsupported_platform():
         raise OmepError(reason)
-    return f"omep {__version__}, Python {platform.python_version()}, {describe_host()}"
+    system = Platform.host().name + ("" if is_tested() else " (untested)")
+    return f"omep {__version__}, Python {platform.python_version()}, {system}, {describe_host()}"
 
 
 def _cache(options: Mapping[str, str]) -> str:
@@ -90,38 +91,19 @@ def _ort_package(_: Mapping[str, str]) -> str:
 def _provider(options: Mapping[str, str]) -> str:
     import onnxruntime
 
-    from omep.provider import plugin
+    from omep.provider import plugin, probation
 
+    probation.require_working_system(parse_options(options).cache_dir, again=True)
     plugin.register(parse_options(options).cache_dir)
     return f"{PROVIDER_NAME} loads in ONNX Runtime {onnxruntime.__version__}"
 
 
 def _probe(options: Mapping[str, str]) -> str:
-    """Compiled in an empty cache, so that an old success cannot answer for the compiler."""
-    import numpy as np
-    import onnx.parser
-
-    from omep.comparison.measures import relative_error
     from omep.native.cache import open_cache
-    from omep.session.inference_session import InferenceSession
+    from omep.session.probe import probe
 
-    model = onnx.parser.parse_model(
-        """<ir_version: 9, opset_import: ["" : 17]>
-        probe (float[n, 3] x, float[3, 2] w) => (float[n, 2] y) { p = MatMul(x, w) y = Relu(p) }"""
-    )
-    x = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
-    w = np.array([[1, 2], [3, -4], [5, 6]], np.float32)
-    root = open_cache(parse_options(options).cache_dir).root
-    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as empty:
-        strict = {"placement": "all", "on_error": "raise", "exclude_ops": "", "cache_dir": empty}
-        providers = [(PROVIDER_NAME, {**options, **strict})]
-        session = InferenceSession(model.SerializeToString(), providers=providers)
-    report = session.report()
-    if report.left_on_ort or not report.regions:
-        raise OmepError(f"the probe was not compiled: {report}")
-    if relative_error(session.run(None, {"x": x, "w": w})[0], np.maximum(x @ w, 0)) > 1e-6:
-        raise OmepError("the probe compiled, but its answer is wrong")
-    return f"compiled a probe in {report.compile_seconds:.1f} s, with the right answer"
+    seconds = probe(options, open_cache(parse_options(options).cache_dir).root)
+    return f"compiled a probe in {seconds:.1f} s, with the right answer"
 
 
 def _embedded(options: Mapping[str, str]) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -46,6 +46,7 @@ def run_tool(
     cwd: Path | None = None,
     *,
     label: str | None = None,
+    env: Mapping[str, str] | None = None,
     has_children: bool = True,
     if_orphaned: Sequence[str] = (),
 ) -> str:
@@ -57,7 +58,7 @@ def run_tool(
         # Raised while the tool starts, it would lose the only handle that can stop the tool.
         with ctrl_c_deferred():
             try:
-                tool = child(argv, cwd, has_children=has_children, if_orphaned=if_orphaned)
+                tool = child(argv, cwd, env, has_children=has_children, if_orphaned=if_orphaned)
                 process = running.enter_context(tool)
             except OSError as error:
                 raise CompilerNotFoundError(f"cannot start {label}: {error}") from error

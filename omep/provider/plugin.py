@@ -23,6 +23,7 @@ from omep.options import PROVIDER_NAME
 from omep.provider import abi
 from omep.provider.creation import Creation, current
 from omep.provider.library import CarriedShim, load_shim
+from omep.provider.probation import require_working_system
 
 if TYPE_CHECKING:
     from omep.provider.provider import Provider
@@ -161,6 +162,7 @@ def register_with(package: Any, cache_dir: Path | None, carried: CarriedShim | N
         if reason := unsupported_platform():
             raise OmepError(reason)
         if package.__name__ not in _plugins:
+            require_working_system(cache_dir)
             shim = load_shim(cache_dir, carried)
             plugin = Plugin(shim)
             package.register_execution_provider_library(PROVIDER_NAME, shim._name)

@@ -13,7 +13,7 @@ from omep.native.platform.host import unsupported_platform
 from omep.native.platform.libc import return_freed_memory
 from omep.options import PROVIDER_NAME, Options, format_options, parse_options
 from omep.planning import account
-from omep.provider import plugin
+from omep.provider import plugin, probation
 from omep.provider.creation import UNASKED, Creation, creating
 from omep.provider.epcontext.shim_note import find_note
 from omep.provider.library import is_shim_built
@@ -63,7 +63,10 @@ def open_session(
 
 
 def must_build_shim(options: Options) -> bool:
-    return not (plugin.registered() or unsupported_platform() or is_shim_built(options.cache_dir))
+    """Or wait for a probe: either takes a second or more before the provider can load."""
+    if plugin.registered() or unsupported_platform():
+        return False
+    return not is_shim_built(options.cache_dir) or probation.is_due(options.cache_dir)
 
 
 def tidy_up(owner: object, loaded: plugin.Plugin, creation: Creation) -> None:

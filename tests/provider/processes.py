@@ -1,11 +1,12 @@
 """Running Python in a new process, and measuring this one."""
 
 import os
-import resource
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,8 +37,10 @@ def run_python(code, *arguments, status=0, **variables):
 
 
 def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def page_faults():
+    import resource  # Windows has none.
+
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt

@@ -11,10 +11,12 @@ from omep.native.platform.children import lower_priority
 from omep.planning.deferral import unpack_request
 from omep.planning.planner import plan_graph
 from omep.provider.library import shim_bytes
+from omep.provider.probation import require_working_system
 
 
 def fill_cache(cache_dir: Path | None, requests: list[Path]) -> str | None:
     """The compiler's words, if it failed and left the session nothing to change over to."""
+    require_working_system(cache_dir)
     shim_bytes(cache_dir)
     unpacked = (unpack_request(path.read_bytes()) for path in requests)
     plans = [plan_graph(graph, asked, load=False, depth=depth) for graph, asked, depth in unpacked]
