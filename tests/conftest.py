@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 
@@ -13,6 +14,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def pytest_configure():
     # Imports and traces make millions of objects that live on, and each full collection visits all.
     gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    for mark, system in (("linux", "linux"), ("windows", "win32")):
+        if item.get_closest_marker(mark) and sys.platform != system:
+            pytest.skip(f"it runs only on {mark.title()}")
 
 
 def pytest_collection_finish():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import platform
 import sys
 from typing import NamedTuple
@@ -40,7 +39,6 @@ class Platform(NamedTuple):
     arch: str
 
     @staticmethod
-    @functools.cache
     def host() -> Platform:
         """That of this process, which may be emulated. It may be one that is not supported."""
         if sys.platform == "win32":
