@@ -1,4 +1,4 @@
-"""Compiles a small model, runs it and checks its answer. As a program, it takes the cache's root."""
+"""Compiles a small model and checks its answer. As a program, it takes the cache's root."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ def test_a_provider_that_cannot_load_is_one_message(sabotage, cause):
 @pytest.mark.parametrize(
     ("target", "name", "value", "cause"),
     [
-        (platform, "machine", lambda: "riscv64", "needs 64-bit Linux"),
+        (platform, "machine", lambda: "riscv64", "this is linux-riscv64"),
         (onnxruntime, "__version__", "1.24.4", "too old"),
     ],
 )
