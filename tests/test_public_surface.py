@@ -37,8 +37,9 @@ FLAGS = {
     "explain": f"{INPUTS} --html {EVERY_OPTION}",
     "verify": f"{INPUTS} -o --output {EVERY_OPTION}",
     "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision --winograd",
-    "compile": f"-o --output --cpu --external-data --no-external-data --json {COMPILER} "
+    "compile": f"-o --output --cpu --target --external-data --no-external-data --json {COMPILER} "
     "--compiler --dump-dir --exclude-ops --on-error --placement --precision --padding --winograd",
+    "library": "-o --output --target --json",
     "run": f"-m {EVERY_OPTION}",
     "cache": "--all --json --cache-dir",
     "doctor": f"--json {COMPILER} --compiler --runtime",

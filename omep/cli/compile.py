@@ -11,30 +11,45 @@ from pathlib import Path
 from typing import Any
 
 from omep.cli import arguments
-from omep.errors import InputError
-from omep.native.cpu import NAMED_CPUS, named_cpu
+from omep.errors import InputError, OptionError
+from omep.native.cpu import NAMED_CPUS, Cpu, named_cpu
+from omep.native.platform.targets import PLATFORMS, Platform
 from omep.options import parse_options
 from omep.report import Report
 
 HELP = "write a model that holds its compiled code, and opens with no compiler"
 EXAMPLE = """omep compile model.onnx -o compiled.onnx
-omep compile model.onnx -o fleet.onnx --cpu avx2 --cpu avx512"""
+omep compile model.onnx -o fleet.onnx --cpu avx2 --cpu avx512
+omep compile model.onnx -o desktop.onnx --target windows-x86_64
+omep compile genai-folder -o compiled-folder"""
+#: For another platform, whose CPUs are unknown. Portable code alone would be slower than ORT.
+_USUAL_CPUS = {"x86_64": ["sse2", "avx2", "avx512"], "aarch64": ["neon", "neon-dotprod"]}
 _LARGEST_SINGLE_FILE = 16 << 20
 _OPTIONS = (
     *("compiler", "compiler_path", "compiler_image", "compile_options", "compile_timeout"),
     *("placement", "exclude_ops", "on_error", "precision", "padding", "winograd"),
-    *("cache_dir", "dump_dir"),
+    *("kernels", "cache_dir", "dump_dir"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="the model to write"
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="the model to write; for a folder of onnxruntime-genai, "
+        "a new folder unless it ends in .onnx",
     )
     names = ", ".join(["host (the default)", "portable", *NAMED_CPUS])
     parser.add_argument(
         "--cpu", action="append", metavar="NAME", help=f"a CPU to hold code for; repeat it: {names}"
+    )
+    targets = ", ".join(["host (the default)", *(platform.name for platform in PLATFORMS)])
+    parser.add_argument(
+        "--target", action="append", metavar="OS-ARCH", help=f"where it runs; repeat it: {targets}"
     )
     parser.add_argument(
         "--external-data",
@@ -46,43 +61,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from omep.analysis.files import check_output
-    from omep.analysis.model_files import external_files
-    from omep.analysis.models import resolve_model
+    from omep.analysis.model_files import GenaiConfig
+    from omep.analysis.models import locate
 
     options = arguments.provider_options(args)
-    names = [name.strip() for given in args.cpu or ["host"] for name in given.split(",")]
-    cpus = list(dict.fromkeys(named_cpu(name).identity for name in names))
-    model = resolve_model(args.model)
-    data_files = [model.parent / name for name in external_files(model)]
+    cpus = _chosen_cpus(_listed(args.cpu), [Platform.parse(name) for name in _listed(args.target)])
+    found = locate(args.model)
     output: Path = args.output
-    outputs = [output]
-    large = bool(data_files) or model.stat().st_size > _LARGEST_SINGLE_FILE
-    if large if args.external_data is None else args.external_data:
-        outputs.insert(0, output.with_name(f"{output.name}.data"))
-    for path in outputs:
-        check_output(path, [model, *data_files])
 
-    with tempfile.TemporaryDirectory(prefix=".omep-", dir=output.parent) as folder:
-        report = _compile(model, Path(folder, output.name), names, options)
-        if len(outputs) == 1:
-            _bring_weights_inside(Path(folder, output.name))
-        written = [path for path in outputs if Path(folder, path.name).exists()]
-        for path in written:
-            Path(folder, path.name).replace(path)
+    def compile_file(model: Path, path: Path) -> tuple[list[Path], Report]:
+        return _compile_file(model, path, cpus, options, args.external_data)
+
+    if isinstance(found, GenaiConfig) and output.suffix.lower() != ".onnx":
+        from omep.analysis.genai_folders import copying_folder
+
+        with copying_folder(found, output) as decoder:
+            written, report = [output], compile_file(found.decoder, decoder)[1]
+    else:
+        model = found.decoder if isinstance(found, GenaiConfig) else found
+        written, report = compile_file(model, output)
 
     if args.json:
-        arguments.print_json({"files": written[::-1], "cpus": cpus, "report": report.to_json()})
+        identities = list(dict.fromkeys(cpu.identity for cpu in cpus.values()))
+        targets = list(dict.fromkeys(cpu.platform.name for cpu in cpus.values()))
+        result = {"files": written, "cpus": identities, "targets": targets}
+        arguments.print_json({**result, "report": report.to_json()})
         return 0
-    print(f"{report}\n\nWrote {' and '.join(map(str, written[::-1]))}.", end=" ")
+    print(f"{report}\n\nWrote {' and '.join(map(str, written))}.", end=" ")
     if report.regions:
-        print(f"It has code for {', '.join(names)}, and opens with trust_compiled_model=1.")
+        print(f"It has code for {', '.join(cpus)}, and opens with trust_compiled_model=1.")
     else:
         print("Nothing was compiled, so it is a plain ONNX model.")
     return 0
 
 
-def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]) -> Report:
+def _listed(flags: list[str] | None) -> list[str]:
+    return [name.strip() for given in flags or () for name in given.split(",")]
+
+
+def _chosen_cpus(names: list[str], targets: list[Platform]) -> dict[str, Cpu]:
+    """By the names that ``CPUS_KEY`` takes. Each target has the CPUs of its own architecture."""
+    if not targets:
+        return {name: named_cpu(name) for name in names or ["host"]}
+    chosen: dict[str, Cpu] = {}
+    used = set()
+    for target in targets:
+        fitting = [name for name in names if _is_cpu_of(name, target)]
+        used.update(fitting)
+        usual = (
+            ["host"] if target == Platform.host() else _USUAL_CPUS.get(target.arch, ["portable"])
+        )
+        chosen |= {f"{target.name}:{name}": named_cpu(name, target) for name in fitting or usual}
+    if strays := [name for name in names if name not in used]:
+        listed = " or ".join(target.name for target in targets)
+        raise OptionError(f"{strays[0]} is no CPU of {listed}.")
+    return chosen
+
+
+def _is_cpu_of(name: str, target: Platform) -> bool:
+    if name.lower() in ("host", "native"):
+        return target == Platform.host()
+    return name.lower() == "portable" or named_cpu(name).arch == target.arch
+
+
+def _compile_file(
+    model: Path, output: Path, cpus: dict[str, Cpu], options: dict[str, str], external: bool | None
+) -> tuple[list[Path], Report]:
+    """The result has the files that were written, the model first."""
+    from omep.analysis.files import check_output
+    from omep.analysis.model_files import external_files
+
+    data_files = [model.parent / name for name in external_files(model)]
+    outputs = [output]
+    large = bool(data_files) or model.stat().st_size > _LARGEST_SINGLE_FILE
+    if large if external is None else external:
+        outputs.insert(0, output.with_name(f"{output.name}.data"))
+    for path in outputs:
+        check_output(path, [model, *data_files])
+
+    with tempfile.TemporaryDirectory(prefix=".omep-", dir=output.parent) as folder:
+        report = _compile(model, Path(folder, output.name), cpus, options)
+        if len(outputs) == 1:
+            _bring_weights_inside(Path(folder, output.name))
+        written = [path for path in outputs if Path(folder, path.name).exists()]
+        for path in written:
+            Path(folder, path.name).replace(path)
+    return written[::-1], report
+
+
+def _compile(model: Path, output: Path, cpus: dict[str, Cpu], options: dict[str, str]) -> Report:
     """The larger weights go beside the output, in a file that ONNX Runtime writes only once."""
     import onnx
     from onnxruntime import GraphOptimizationLevel
@@ -90,6 +157,7 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
     from omep.analysis.models import Model
     from omep.provider import plugin
     from omep.provider.epcontext import CPUS_KEY, splicing
+    from omep.provider.epcontext.bundle import compatibility_of
     from omep.session.reports import creation_of
 
     plugin.register(parse_options(options).cache_dir)
@@ -108,7 +176,7 @@ def _compile(model: Path, output: Path, cpus: list[str], options: dict[str, str]
     settings = _settings(GraphOptimizationLevel.ORT_DISABLE_ALL, config)
     creation = creation_of(Model(output, threads=1).on_omep(options, settings))
     assert creation is not None
-    splicing.splice(proto, creation.contexts)
+    splicing.splice(proto, creation.contexts, compatibility_of(list(dict.fromkeys(cpus.values()))))
     output.write_bytes(proto.SerializeToString())
     return creation.report.build()
 

@@ -24,6 +24,7 @@ COMMANDS = (
     "verify",
     "tune",
     "compile",
+    "library",
     "run",
     "cache",
     "doctor",

@@ -1,4 +1,7 @@
-"""The shim is built on first use and cached, so that the wheel is pure Python."""
+"""Builds the libraries that ONNX Runtime loads: the shim, and the one that needs no Python.
+
+The shim is built on first use and cached, so that the wheel is pure Python.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,17 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
+from omep._version import __version__
 from omep.hashing import digest, source_digest
 from omep.native.cache import open_cache
+from omep.native.cpu import named_cpu
 from omep.native.loader import load_own_copy
 from omep.native.platform.targets import Platform
 from omep.native.toolchain import compile_object, link_library
 
 FILE_NAME = f"libomep_shim{Platform.host().library_suffix}"
 _SOURCES = Path(__file__).with_name("shim")
+_STANDALONE = Path(__file__).with_name("standalone")
 # ONNX Runtime's exceptions may unwind through the shim's frames.
 _FLAGS = ("-O2", "-std=gnu11", "-fvisibility=hidden", "-funwind-tables")
 _TIMEOUT_SECONDS = 120
@@ -27,9 +33,23 @@ def shim_identity() -> str:
 
 
 def build_shim(folder: Path) -> None:
-    compile_object(_SOURCES / "shim.c", folder / "shim.o", _FLAGS, _TIMEOUT_SECONDS, libc=True)
-    link_library([folder / "shim.o"], folder / FILE_NAME, _TIMEOUT_SECONDS)
-    (folder / "shim.o").unlink()
+    _build(_SOURCES / "shim.c", folder / FILE_NAME, Platform.host())
+
+
+def build_standalone(folder: Path, platform: Platform) -> Path:
+    output = folder / f"libomep{platform.library_suffix}"
+    _build(_STANDALONE / "library.c", output, platform, f'-DOMEP_VERSION="{__version__}"')
+    return output
+
+
+def _build(source: Path, output: Path, platform: Platform, *defines: str) -> None:
+    flags, unit = (
+        (*named_cpu("portable", platform).flags, *_FLAGS, *defines),
+        output.with_suffix(".o"),
+    )
+    compile_object(source, unit, flags, _TIMEOUT_SECONDS, libc=True)
+    link_library([unit], output, _TIMEOUT_SECONDS, platform=platform)
+    unit.unlink()
 
 
 def is_shim_built(cache_dir: Path | None) -> bool:

@@ -49,7 +49,9 @@ class Provider:
         if creation.may_be_picked and ASKED_KEY in config:
             creation.abstain = UNASKED
         self._options = Options() if creation.abstain else _options_in(config)
-        self._contexts = ContextRole(config, self._options, opens=creation.compiled_model)
+        self._contexts = ContextRole(
+            shim, address, config, self._options, opens=creation.compiled_model
+        )
         self.claims = Claims(shim, address)
 
     def claim(self, graph: int, support: int) -> None:

@@ -22,6 +22,9 @@ typedef char path_char;
 char *system_path_to_utf8(const path_char *path);
 /* The whole of a regular file, which the caller frees. */
 void *system_read_file(const char *path, size_t *size, char *error, size_t room);
+/* The same, mapped read-only. An empty file is a failure. */
+const void *system_map_file(const char *path, size_t *size, char *error, size_t room);
+void system_unmap_file(const void *data, size_t size);
 /* It is never unloaded, and no other user can change it. */
 void *system_load_library(const void *bytes, size_t size, char *error, size_t room);
 void *system_find_symbol(void *library, const char *name);

@@ -1,6 +1,6 @@
-"""The native code inside a compiled model. docs/deployment.md describes the format.
+"""Writes the native code inside a compiled model. docs/deployment.md describes the format.
 
-Users keep these files: every later release must read what any earlier one wrote.
+Its one reader is C, in shim/format.
 """
 
 from __future__ import annotations
@@ -8,24 +8,32 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from omep.errors import CompiledModelError
 from omep.graph.model import Array
 from omep.hashing import digest
+from omep.native.cpu import Cpu
 from omep.native.platform.mappings import mapping_of
+from omep.provider.abi import REGION_ABI_VERSION
 
-FORMAT = 1
 _INDEX = "index.json"
 _PIECE_BYTES = 16 << 20
-#: What damaged or truncated bytes can raise on their way through zipfile and json.
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, KeyError, TypeError, ValueError)
+
+
+def format_for(cpus: Iterable[Cpu]) -> int:
+    """A reader of format 1 takes all code to be for Linux, so it must refuse any other."""
+    return 1 if all(cpu.system == "linux" for cpu in cpus) else 2
+
+
+def compatibility_of(cpus: Sequence[Cpu]) -> str:
+    """What ONNX Runtime keeps in the model's metadata, for the provider to judge."""
+    code = ",".join(f"{cpu.system}-{cpu.identity}" for cpu in cpus)
+    return f"format={format_for(cpus)};abi={REGION_ABI_VERSION};code={code}"
 
 
 def weight_checksum(weight: Array) -> str:
@@ -41,6 +49,7 @@ def weight_checksum(weight: Array) -> str:
 
 @dataclass
 class Bundle:
+    format: int
     #: By the EPContext node's ``partition_name``.
     regions: dict[str, Any] = field(default_factory=dict)
     #: By their digests.
@@ -51,26 +60,9 @@ class Bundle:
         return digest(data)
 
     def to_bytes(self) -> bytes:
-        index = json.dumps({"format": FORMAT, "regions": self.regions}, indent=1).encode()
+        index = json.dumps({"format": self.format, "regions": self.regions}, indent=1).encode()
         output = io.BytesIO()
         with zipfile.ZipFile(output, "w") as archive:
             for name, data in {_INDEX: index, **self.files}.items():
                 archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that builds repeat
         return output.getvalue()
-
-
-class BundleReader:
-    """Reads only the files that are asked for, so code for other CPUs costs nothing."""
-
-    def __init__(self, data: bytes) -> None:
-        self._archive = zipfile.ZipFile(io.BytesIO(data))
-        index = json.loads(self._archive.read(_INDEX))
-        if index["format"] > FORMAT:
-            raise CompiledModelError(
-                f"the compiled model has format {index['format']}, and this omep reads formats "
-                f"up to {FORMAT}: upgrade omep"
-            )
-        self.regions: Mapping[str, Any] = index["regions"]
-
-    def file(self, name: str) -> bytes:
-        return self._archive.read(name)

@@ -1,25 +1,84 @@
-"""Opens the EPContext nodes of a model that was compiled ahead. No compiler runs."""
+"""Opens the EPContext nodes of a model that was compiled ahead. No compiler runs.
+
+The shim reads and checks them, in shim/format/reader.c, whose structs these are.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import os
+import json
 from collections.abc import Mapping, Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from omep.compilers.manifest import Manifest
+import numpy as np
+
 from omep.errors import CompiledModelError
 from omep.graph.model import Array, DType, Graph, Node
 from omep.hashing import digest
 from omep.native.cache import open_cache
-from omep.native.cpu import Cpu, host_cpu
+from omep.native.cpu import host_cpu
 from omep.native.loader import load_library
+from omep.native.platform.mappings import mapping_of
 from omep.options import Options
 from omep.provider import abi
-from omep.provider.epcontext.bundle import DAMAGE, BundleReader, weight_checksum
+from omep.provider.claims import ports
 from omep.report import NodeReport, RegionReport
+
+
+class _ByteRange(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t))
+
+    @classmethod
+    def over(cls, data: Array) -> _ByteRange:
+        return cls(data.ctypes.data, data.nbytes)
+
+    def view(self) -> memoryview:
+        return abi.view_memory(self.data, self.size)
+
+
+class _NodeValue(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("type", c_int64),
+        ("is_constant", c_bool),
+        ("shape", POINTER(c_int64)),
+        ("rank", c_size_t),
+        ("bytes", _ByteRange),
+        ("file", _ByteRange),
+    )
+
+
+class _ContextNode(ctypes.Structure):
+    _fields_ = (
+        ("is_embedded", c_bool),
+        ("context", _ByteRange),
+        ("partition", _ByteRange),
+        ("inputs", POINTER(_NodeValue)),
+        ("outputs", POINTER(_NodeValue)),
+        ("input_count", c_size_t),
+        ("output_count", c_size_t),
+    )
+
+
+class _StoredFile(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("bytes", _ByteRange))
+
+
+class _StoredRegion(ctypes.Structure):
+    _fields_ = (
+        ("input_count", c_size_t),
+        ("weights", POINTER(c_size_t)),
+        ("weight_count", c_size_t),
+        ("files", POINTER(_StoredFile)),
+        ("file_count", c_size_t),
+        ("library", c_size_t),
+        ("cpu", c_char_p),
+        ("compiler", c_char_p),
+        ("nodes", _ByteRange),
+        ("details", _ByteRange),
+    )
 
 
 @dataclass(frozen=True)
@@ -32,65 +91,36 @@ class StoredRegion:
 
 
 class ContextReader:
-    def __init__(self, config: Mapping[str, str], options: Options, model_path: str) -> None:
-        if not options.trust_compiled_model:
-            raise CompiledModelError(
-                "this model holds native code, which would run with all of your rights. If you "
-                "trust where it came from, set the provider option trust_compiled_model=1"
-            )
-        self._options = options
-        self._model_path = model_path or config.get("ep.context_file_path", "")
-        self._sidecars: dict[str, BundleReader] = {}
+    def __init__(
+        self, shim: ctypes.CDLL, config: Mapping[str, str], options: Options, model_path: str
+    ) -> None:
+        self._shim, self._options = shim, options
+        path = model_path or config.get("ep.context_file_path", "")
+        self._texts = abi.encode(path), host_cpu().identity.encode()
+        self._address = shim.omep_new_reader(options.trust_compiled_model, *self._texts)
+        if not self._address:
+            raise MemoryError
+
+    def close(self) -> None:
+        self._shim.omep_free_reader(self._address)
 
     def open(self, graph: Graph, node: Node) -> StoredRegion:
-        try:
-            bundle = self._bundle(node)
-            return self._open(graph, node, bundle)
-        except (*DAMAGE, IndexError) as error:
-            words = f"{type(error).__name__}: {error}"
-            raise CompiledModelError(f"the compiled model is damaged ({words})") from error
-
-    def _open(self, graph: Graph, node: Node, bundle: BundleReader) -> StoredRegion:
-        entry = bundle.regions[abi.decode(node.attributes["partition_name"])]
-        variant = _best_variant(entry["variants"])
-        manifest = Manifest.from_json(variant["manifest"])
-        count = len(entry["inputs"])
-        inputs = _ports(graph, node.inputs[:count], entry["inputs"])
-        outputs = _ports(graph, node.outputs, entry["outputs"])
-        weights = _weights(graph, node.inputs[count:], entry["weights"])
-        # Release 0.1 wrote no checksums.
-        for name, checksum in zip(node.inputs[count:], entry.get("checksums", ()), strict=False):
-            if weight_checksum(graph.constants[name]) != checksum:
-                raise ValueError(f"the weight {name!r} is not the one that it was compiled with")
-        nodes = tuple(NodeReport(name, op_type) for name, op_type in entry["nodes"])
-        details = {**manifest.details, "compiled_ahead_for": variant["cpu"]}
-        report = RegionReport(manifest.compiler, nodes, 0.0, cache_hit=True, details=details)
-        library = self._load(bundle, variant["files"], manifest.library)
+        given, why = _describe(graph, node), c_char_p()
+        address = self._shim.omep_read_node(self._address, ctypes.byref(given), ctypes.byref(why))
+        if not address:
+            raise CompiledModelError(abi.decode(why.value or b""))
+        stored = _StoredRegion.from_address(address)
         return StoredRegion(
-            inputs, outputs, library, [weights[i] for i in manifest.weights], report
+            ports(graph, node.inputs[: stored.input_count]),
+            ports(graph, node.outputs),
+            self._load(stored),
+            [graph.constants[node.inputs[i]] for i in stored.weights[: stored.weight_count]],
+            _report(stored),
         )
 
-    def _bundle(self, node: Node) -> BundleReader:
-        context = bytes(node.attributes["ep_cache_context"])
-        if node.attributes.get("embed_mode", 1):
-            return BundleReader(context)
-        name = _file_name(os.fsdecode(context))
-        if not self._model_path:
-            raise CompiledModelError(
-                f"the compiled model keeps its code in {name}: open it by its path, or set the "
-                "session setting ep.context_file_path to that path"
-            )
-        if name not in self._sidecars:
-            path = Path(self._model_path).with_name(name)
-            try:
-                self._sidecars[name] = BundleReader(path.read_bytes())
-            except OSError as error:
-                words = f"cannot read {path}, which holds the model's code: {error.strerror}"
-                raise CompiledModelError(words) from error
-        return self._sidecars[name]
-
-    def _load(self, bundle: BundleReader, files: Mapping[str, str], library: str) -> ctypes.CDLL:
-        contents = {_file_name(name): bundle.file(stored) for name, stored in files.items()}
+    def _load(self, stored: _StoredRegion) -> ctypes.CDLL:
+        files = stored.files[: stored.file_count]
+        contents = {abi.decode(file.name): bytes(file.bytes.view()) for file in files}
 
         def unpack(folder: Path) -> None:
             for name, data in contents.items():
@@ -98,47 +128,38 @@ class ContextReader:
 
         key = digest(*contents, *contents.values())
         with open_cache(self._options.cache_dir).entry("unpacked", key, unpack) as entry:
-            return load_library(entry.folder / _file_name(library))
+            return load_library(entry.folder / abi.decode(files[stored.library].name))
 
 
-def _file_name(name: str) -> str:
-    if name in ("", "..") or Path(name).name != name:
-        raise ValueError(f"{name!r} is not the name of a file")
-    return name
-
-
-def _best_variant(variants: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    host = host_cpu()
-    fitting = [v for v in variants if host.can_run(Cpu.from_identity(v["cpu"]))]
-    if not fitting:
-        needs = " or ".join(_what_is_missing(host, Cpu.from_identity(v["cpu"])) for v in variants)
-        raise CompiledModelError(
-            f"the compiled model has no code for this CPU: it needs {needs}. Compile it on this "
-            "machine, or add this CPU with `omep compile --cpu`"
-        )
-    return max(fitting, key=lambda variant: len(Cpu.from_identity(variant["cpu"]).features))
-
-
-def _what_is_missing(host: Cpu, target: Cpu) -> str:
-    return (
-        "+".join(sorted(target.features - host.features))
-        if host.arch == target.arch
-        else target.arch
+def _describe(graph: Graph, node: Node) -> _ContextNode:
+    """It points into the graph, and keeps the rest alive itself."""
+    inputs, outputs = (
+        abi.array_of(_NodeValue, [_value(graph, name) for name in names])
+        for names in (node.inputs, node.outputs)
     )
+    context, partition = (
+        _ByteRange.over(np.frombuffer(node.attributes.get(name) or b"", np.uint8))
+        for name in ("ep_cache_context", "partition_name")
+    )
+    embedded = bool(node.attributes.get("embed_mode", 1))
+    return _ContextNode(embedded, context, partition, inputs, outputs, len(inputs), len(outputs))
 
 
-def _ports(graph: Graph, names: Sequence[str], types: Sequence[int]) -> list[tuple[str, DType]]:
-    """The library trusts its types, so an edited model must not change them."""
-    ports = [(name, DType(number)) for name, number in zip(names, types, strict=True)]
-    for name, dtype in ports:
-        if graph.types[name].dtype != dtype:
-            raise ValueError(f"{name!r} was {dtype.numpy} when it was compiled")
-    return ports
+def _value(graph: Graph, name: str) -> _NodeValue:
+    known = graph.types.get(name)
+    value = _NodeValue(abi.encode(name), known.dtype if known else 0)
+    if (weight := graph.constants.get(name)) is not None:
+        value.is_constant, value.bytes = True, _ByteRange.over(weight)
+        value.shape, value.rank = abi.array_of(c_int64, weight.shape), weight.ndim
+        if mapping := mapping_of(weight):
+            value.file = _ByteRange(mapping.address, mapping.size)
+    return value
 
 
-def _weights(graph: Graph, names: Sequence[str], types: Sequence[Any]) -> list[Array]:
-    for name, (number, shape) in zip(names, types, strict=True):
-        weight = graph.constants.get(name)
-        if weight is None or (DType.of(weight), list(weight.shape)) != (number, shape):
-            raise ValueError(f"{name!r} was a constant {DType(number).numpy}{shape}")
-    return [graph.constants[name] for name in names]
+def _report(stored: _StoredRegion) -> RegionReport:
+    nodes, details = (
+        json.loads(abi.decode(part.view())) for part in (stored.nodes, stored.details)
+    )
+    details["compiled_ahead_for"] = abi.decode(stored.cpu)
+    listed = tuple(NodeReport(name, op_type) for name, op_type in nodes)
+    return RegionReport(abi.decode(stored.compiler), listed, 0.0, cache_hit=True, details=details)

@@ -5,6 +5,8 @@ Every session asks, so the reader and the writer are imported only once they are
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -21,7 +23,16 @@ if TYPE_CHECKING:
 
 
 class ContextRole:
-    def __init__(self, config: Mapping[str, str], options: Options, *, opens: bool) -> None:
+    def __init__(
+        self,
+        shim: ctypes.CDLL,
+        provider: int,
+        config: Mapping[str, str],
+        options: Options,
+        *,
+        opens: bool,
+    ) -> None:
+        self._shim, self._provider = shim, provider
         self._config, self._options, self._opens = config, options, opens
         #: Whether it is ONNX Runtime that saves the EPContext nodes, and not ``omep compile``.
         self.ort_saves = config.get("ep.context_enable") == "1"
@@ -37,9 +48,11 @@ class ContextRole:
         """Claim the EPContext nodes. The result is the size of their weights."""
         from omep.provider.epcontext.reader import ContextReader
 
-        reader, size = ContextReader(self._config, self._options, offer.model_path), 0
-        for position, node in enumerate(offer.graph.nodes):
-            if _is_ours(node) and not offer.handles[position].owner:
+        reader, size = ContextReader(self._shim, self._config, self._options, offer.model_path), 0
+        with contextlib.closing(reader):
+            for position, node in enumerate(offer.graph.nodes):
+                if not _is_ours(node) or offer.handles[position].owner:
+                    continue
                 stored = reader.open(offer.graph, node)
                 claim = claims.add(offer, [position], stored.inputs, stored.outputs, stored.report)
                 claim.region.prepare(stored.library, stored.weights)
@@ -69,7 +82,10 @@ class ContextRole:
             from omep.provider.epcontext.writer import ContextWriter
 
             regions = [(one, claim.report) for one, claim in zip(planned, claims, strict=True)]
-            nodes = ContextWriter(self._config, self._options).describe(regions, offer)
+            writer = ContextWriter(self._config, self._options)
+            nodes, info = writer.describe(regions, offer), writer.compatibility.encode()
+            if nodes and not self._shim.omep_set_compatibility(self._provider, info):
+                raise MemoryError
             self._nodes = {c.region.address: n for c, n in zip(claims, nodes, strict=True)}
 
     def node_for(self, claim: Claim) -> ContextNode | None:

@@ -9,7 +9,10 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from omep.options import PROVIDER_NAME
 from omep.provider.epcontext.writer import ContextNode
+
+_COMPATIBILITY_KEY = f"ep_compatibility_info.{PROVIDER_NAME}"
 
 
 def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -41,8 +44,11 @@ def tidy(model: onnx.ModelProto) -> None:
             del model.opset_import[place]
 
 
-def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode]) -> None:
+def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode], compatibility: str) -> None:
     """Replace each context's nodes with it."""
+    if contexts:
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        helper.set_model_props(model, {**metadata, _COMPATIBILITY_KEY: compatibility})
     if contexts and all(opset.domain != "com.microsoft" for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     made = [_node(context, index) for index, context in enumerate(contexts)]

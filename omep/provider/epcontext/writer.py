@@ -19,12 +19,13 @@ from omep.files import replacing
 from omep.graph.model import Graph, TensorType
 from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
+from omep.native.platform.targets import Platform
 from omep.options import PROVIDER_NAME, Options
 from omep.planning.jobs import PlannedRegion
 from omep.planning.planner import plan_graph
 from omep.provider import abi, library
 from omep.provider.epcontext import CPUS_KEY
-from omep.provider.epcontext.bundle import Bundle, weight_checksum
+from omep.provider.epcontext.bundle import Bundle, compatibility_of, format_for, weight_checksum
 from omep.provider.epcontext.shim_note import ShimNote
 from omep.provider.graph_reader import Offer
 from omep.report import RegionReport
@@ -65,16 +66,16 @@ class ContextWriter:
         self._options = options
         self._embed = config.get("ep.context_embed_mode", "0") == "1"
         self._output = config.get("ep.context_file_path", "")
-        names = config.get(CPUS_KEY, "host").split(",")
-        self._cpus = list(dict.fromkeys(named_cpu(name) for name in names))
+        self._cpus = list(dict.fromkeys(map(_cpu_named, config.get(CPUS_KEY, "host").split(","))))
+        self.compatibility = compatibility_of(self._cpus)
 
     def describe(
         self, regions: Sequence[tuple[PlannedRegion, RegionReport]], offer: Offer
     ) -> list[ContextNode]:
-        shared = Bundle()
+        shared = Bundle(format_for(self._cpus))
         nodes = []
         for index, (planned, report) in enumerate(regions):
-            bundle = Bundle() if self._embed else shared
+            bundle = Bundle(format_for(self._cpus)) if self._embed else shared
             name = f"region{index}"
             bundle.regions[name], weights = self._entry(bundle, planned, report)
             attributes: dict[str, int | bytes] = {
@@ -113,7 +114,9 @@ class ContextWriter:
             names = (manifest.library, *manifest.companions)
             files = {name: bundle.add_file((built.folder / name).read_bytes()) for name in names}
             stored = replace(manifest, weights=tuple(used)).to_json()
-            variants.append({"cpu": cpu.identity, "manifest": stored, "files": files})
+            variants.append(
+                {"system": cpu.system, "cpu": cpu.identity, "manifest": stored, "files": files}
+            )
         entry = {
             "inputs": [int(graph.types[name].dtype) for name in graph.inputs],
             "outputs": [int(graph.types[name].dtype) for name in graph.outputs],
@@ -148,6 +151,11 @@ class ContextWriter:
         except OSError as error:
             raise CompiledModelError(f"cannot write {path}: {error.strerror}") from error
         return path.name
+
+
+def _cpu_named(text: str) -> Cpu:
+    target, _, name = text.rpartition(":")
+    return named_cpu(name, Platform.parse(target) if target else None)
 
 
 def _weight_type(graph: Graph, name: str) -> tuple[int, tuple[int, ...]]:

@@ -22,12 +22,6 @@ static bool good(description *d, ort_status status) {
   return !d->error;
 }
 
-/* For a fact that can be done without. */
-static bool known(ort_status status) {
-  if (status) ort.ReleaseStatus(status);
-  return !status;
-}
-
 static void *described_memory(description *d, void *memory) {
   if (!memory) good(d, ort.CreateStatus(ORT_FAIL, "Failed to allocate memory to read the graph"));
   return memory;

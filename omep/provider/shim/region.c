@@ -64,7 +64,7 @@ static ort_status compute(ort_node_compute_info *info, void *unused, ort_object 
 }
 
 /* For a host call that checks the compiled code: runs it with its outputs in scratch memory. */
-EXPORT int omep_run_captured(omep_runtime *runtime, omep_tensor *outputs) {
+FOR_PYTHON int omep_run_captured(omep_runtime *runtime, omep_tensor *outputs) {
   call *c = (call *)runtime;
   c->captured = outputs;
   int status = c->region->run(runtime, c->region->state, c->inputs);
@@ -73,7 +73,7 @@ EXPORT int omep_run_captured(omep_runtime *runtime, omep_tensor *outputs) {
 }
 
 /* Lets a host call answer in place of compiled code that has failed. */
-EXPORT ort_status omep_take_failure(omep_runtime *runtime) {
+FOR_PYTHON ort_status omep_take_failure(omep_runtime *runtime) {
   call *c = (call *)runtime;
   ort_status error = c->error;
   c->error = NULL;
@@ -99,9 +99,9 @@ static region *new_region(session_services *session, size_t input_count, size_t 
   return r;
 }
 
-EXPORT ort_status omep_prepare_region(region *r, region_prepare *prepare, region_run *run,
-                                      omep_tensor *weights, const size_t *element_bytes,
-                                      size_t count, mapped_file *files, size_t file_count) {
+FOR_PYTHON ort_status omep_prepare_region(region *r, region_prepare *prepare, region_run *run,
+                                          omep_tensor *weights, const size_t *element_bytes,
+                                          size_t count, mapped_file *files, size_t file_count) {
   call c = begin_call(r, NULL);
   c.weights = (mapped_weights){files, file_count};
   for (size_t i = 0; i < count && r->session->guard; i++)
@@ -116,13 +116,13 @@ EXPORT ort_status omep_prepare_region(region *r, region_prepare *prepare, region
 }
 
 /* The ports are the inputs, then the outputs. */
-EXPORT void omep_connect_region(region *r, const port *ports) {
+FOR_PYTHON void omep_connect_region(region *r, const port *ports) {
   memcpy(r->inputs, ports, (r->input_count + r->output_count) * sizeof(port));
 }
 
-EXPORT void omep_set_host_call(region *r, host_run *host) { r->host = host; }
+FOR_PYTHON void omep_set_host_call(region *r, host_run *host) { r->host = host; }
 
-EXPORT void omep_free_region(region *r) {
+FOR_PYTHON void omep_free_region(region *r) {
   kept_free(&r->kept);
   guarded_release_all(&r->guarded_kept);
   free(r);

@@ -4,28 +4,37 @@
 
 #include "platform/posix/posix.c"
 
-/* Needs no folder that can be written and run from, which a container may lack. */
-static void *load_from_memory(const void *bytes, size_t size, char *error, size_t room) {
-  int file = memfd_create("omep", MFD_CLOEXEC);
-  if (file < 0) return NULL;
-  /* The system knows a library by its name, and descriptors' numbers come round again. Each
-   * load spells its path anew, with a number in binary: "./" for 1 and "/" for 0. */
+/* The system knows a library by its name, and descriptors' numbers come round again. Each load
+ * spells its path anew, with a number in binary: "./" for 1 and "/" for 0. */
+static void *load_descriptor(int file, char *error, size_t room) {
   static _Atomic uint32_t loads;
   char path[128] = "/proc/self/fd/", *end = path + strlen(path);
   for (uint32_t number = ++loads; number; number >>= 1) end = stpcpy(end, number & 1 ? "./" : "/");
   snprintf(end, path + sizeof path - end, "%d", file);
   void *known = dlopen(path, RTLD_LAZY | RTLD_NOLOAD); /* another copy of this code spelled it so */
-  void *library = known ? load_from_memory(bytes, size, error, room)
-                        : load_through(file, path, bytes, size, error, room);
-  if (known) dlclose(known);
+  if (!known) return load_path(path, error, room);
+  dlclose(known);
+  return load_descriptor(file, error, room);
+}
+
+/* Needs no folder that can be written and run from, which a container may lack. */
+static void *load_from_memory(const void *bytes, size_t size, char *error, size_t room) {
+  int file = memfd_create("omep", MFD_CLOEXEC);
+  if (file < 0) return NULL;
+  void *library =
+      write_all(file, bytes, size, error, room) ? load_descriptor(file, error, room) : NULL;
   close(file);
   return library;
 }
 
-void *system_load_library(const void *bytes, size_t size, char *error, size_t room) {
-  /* A region links nothing, and finds these in the process. */
+/* A region links nothing, and finds these in the process. */
+static void expose_runtime_libraries(void) {
   dlopen("libm.so.6", RTLD_LAZY | RTLD_GLOBAL);
   dlopen("libgcc_s.so.1", RTLD_LAZY | RTLD_GLOBAL);
+}
+
+void *system_load_library(const void *bytes, size_t size, char *error, size_t room) {
+  expose_runtime_libraries();
   void *library = load_from_memory(bytes, size, error, room);
   return library ? library : load_from_temporary_file(bytes, size, error, room);
 }

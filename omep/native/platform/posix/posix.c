@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 static void *system_failure(const char *words, char *error, size_t room) {
@@ -13,16 +12,21 @@ static void *system_failure(const char *words, char *error, size_t room) {
 
 char *system_path_to_utf8(const path_char *path) { return strdup(path); }
 
+/* Negative for a folder or a pipe. glibc exports fstat only since 2.33. */
+static off_t size_of_file(int file) {
+  char byte;
+  return pread(file, &byte, 1, 0) < 0 ? -1 : lseek(file, 0, SEEK_END);
+}
+
 static void *read_open_file(int file, size_t *size, char *error, size_t room) {
-  struct stat status;
-  if (fstat(file, &status)) return system_failure(strerror(errno), error, room);
-  if (!S_ISREG(status.st_mode)) return system_failure("Not a regular file", error, room);
-  char *data = malloc(status.st_size + 1);
+  const off_t total = size_of_file(file);
+  if (total < 0) return system_failure(strerror(errno), error, room);
+  char *data = malloc(total + 1);
   if (!data) return system_failure(strerror(ENOMEM), error, room);
-  for (*size = 0; *size < (size_t)status.st_size;) {
+  for (*size = 0; *size < (size_t)total;) {
     /* macOS refuses a request for more than 2 GiB. */
-    size_t left = status.st_size - *size, most = (size_t)1 << 30;
-    ssize_t got = read(file, data + *size, left < most ? left : most);
+    size_t left = total - *size, most = (size_t)1 << 30;
+    ssize_t got = pread(file, data + *size, left < most ? left : most, *size);
     if (got == 0) break;
     if (got > 0) *size += got;
     else if (errno != EINTR) {
@@ -43,30 +47,49 @@ void *system_read_file(const char *path, size_t *size, char *error, size_t room)
   return data;
 }
 
-/* Writes a library into the open file that `path` names, and loads it. */
-static void *load_through(int file, const char *path, const char *bytes, size_t size, char *error,
-                          size_t room) {
+const void *system_map_file(const char *path, size_t *size, char *error, size_t room) {
+  int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return system_failure(strerror(errno), error, room);
+  const off_t total = size_of_file(file);
+  void *data = total < 0 ? MAP_FAILED : mmap(NULL, *size = total, PROT_READ, MAP_SHARED, file, 0);
+  if (data == MAP_FAILED) data = system_failure(strerror(errno), error, room);
+  close(file);
+  return data;
+}
+
+void system_unmap_file(const void *data, size_t size) { munmap((void *)data, size); }
+
+static bool write_all(int file, const char *bytes, size_t size, char *error, size_t room) {
   while (size) {
     ssize_t written = write(file, bytes, size);
     if (written < 0 && errno != EINTR) return system_failure(strerror(errno), error, room);
     if (written > 0) bytes += written, size -= written;
   }
+  return true;
+}
+
+static void *load_path(const char *path, char *error, size_t room) {
   void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   return library ? library : system_failure(dlerror(), error, room);
 }
 
-static void *load_from_temporary_file(const void *bytes, size_t size, char *error, size_t room) {
-  /* The system knows a library by its name, so no name may ever be used again. */
+/* A template for mkstemp or mkdtemp. The system knows a library by its name, so no name may ever
+ * be used again. */
+static void name_temporary(char *path, size_t room) {
   static _Atomic unsigned loads;
   const char *folder = getenv("TMPDIR");
+  snprintf(path, room, "%s/omep-%u-XXXXXX", folder && *folder ? folder : "/tmp", loads++);
+}
+
+static void *load_from_temporary_file(const void *bytes, size_t size, char *error, size_t room) {
   char path[4096];
-  snprintf(path, sizeof path, "%s/omep-%u-XXXXXX", folder && *folder ? folder : "/tmp", loads++);
+  name_temporary(path, sizeof path);
   int file = mkstemp(path);
   if (file < 0) {
     snprintf(error, room, "cannot write %s: %s", path, strerror(errno));
     return NULL;
   }
-  void *library = load_through(file, path, bytes, size, error, room);
+  void *library = write_all(file, bytes, size, error, room) ? load_path(path, error, room) : NULL;
   unlink(path);
   close(file);
   return library;
