@@ -68,6 +68,17 @@ INLINE void copy(float *to, const float *from, int64_t step, int64_t count) {
   store_f32(to + last, LANES, load_alternate(from + 2 * last));
 }
 
+/* Rows narrower than a vector, from row `y` on, over `length` floats of padding. Each is one store,
+ * so this too may write up to a vector too much. */
+INLINE void copy_short_rows(float *to, int64_t pitch, int64_t length, const float *from,
+                            omep_axis down, int64_t y, int width, float padding) {
+  ROLLED for (int64_t at = 0; at < length;
+              at += pitch, y += down.stride, from += down.stride * down.step) {
+    if (!is_inside(&down, y)) continue;
+    store_f32(to + at, LANES, first_lanes(width) ? load_f32(from, width) : (vf32)padding);
+  }
+}
+
 /* Positions `first` to `first + length` of one phase's planes. */
 static void fill_planes(const planar_plan *plan, float *planes, const float *image, int64_t phase_y,
                         int64_t phase_x, int64_t first, int64_t length) {
@@ -81,11 +92,18 @@ static void fill_planes(const planar_plan *plan, float *planes, const float *ima
   /* The part of a row that is not padding. */
   const int64_t inner = ceil_div(max_size(-left, 0), across.stride);
   const int64_t inner_end = ceil_div(max_size(across.size - left, 0), across.stride);
+  const int64_t width = min_size(inner_end, pitch) - inner;
+  const bool is_short = step == 1 && 0 < width && width < LANES;
   for (int64_t channel = 0; channel < c->channels; channel++, planes += plan->plane_step) {
     const float *from = image + channel * c->channel_step + top * down.step + left * across.step;
     /* Of the row's position 0. */
     float *row = planes - start;
     ROLLED for (int64_t y = top, x = start, rest = start + length; rest > 0; rest -= pitch, x = 0) {
+      if (is_short && x == 0) {
+        fill(row, rest, padding);
+        copy_short_rows(row + inner, pitch, rest - inner, from + inner, down, y, width, padding);
+        break;
+      }
       const int64_t end = min_size(pitch, rest), copy_end = min_size(inner_end, end);
       if (is_inside(&down, y) && max_size(x, inner) < copy_end) {
         fill(row + x, inner - x, padding);
@@ -107,8 +125,13 @@ static void store_results(const planar_plan *plan, float *out, const float *resu
   const int64_t first_row = reach ? width - pixel % width : pixels;
   for (int64_t column = 0; column < c->columns; column++, out += c->out_row) {
     const float *from = results + column * plan->result_step;
-    ROLLED for (int64_t done = 0, row = first_row; done < pixels;
+    int64_t done = 0, row = first_row;
+    /* A short row is stored as a whole vector, whose rest the next rows replace. */
+    ROLLED for (; reach && width < LANES && done + LANES <= pixels;
                 done += row, row = width, from += reach) {
+      store_f32(out + done, LANES, load_f32(from + done, LANES));
+    }
+    ROLLED for (; done < pixels; done += row, row = width, from += reach) {
       copy(out + done, from + done, 1, min_size(row, pixels - done));
     }
   }

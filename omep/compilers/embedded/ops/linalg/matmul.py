@@ -14,6 +14,7 @@ from omep.compilers.embedded.ops.linalg.weights import before_widening, matmul_w
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.packing import with_unit_stride
 from omep.compilers.embedded.selection.table import emit_for_kernel
+from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
 
@@ -24,6 +25,13 @@ def _without_factor(x: Tensor) -> tuple[Tensor, float]:
         if rest.is_view and isinstance(factor, Const) and 1e-3 < abs(factor.value) < 1e3:
             return rest, factor.value
     return x, 1.0
+
+
+def _may_join_rows(b: Builder, left: Tensor, right: Tensor) -> bool:
+    """Whether tiny matrices may share one right side. If they are dense, they run as one GEMM."""
+    if min(left.rank, right.rank) < 3 or sym.highest(left.shape[-2]) >= b.target.tile_rows:
+        return False
+    return left.shape[-3] != right.shape[-3] and sym.lowest(right.shape[-3]) <= 1
 
 
 def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
@@ -46,7 +54,7 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
         if left.is_view and not left.has_unit_stride(-1):
             # ORT reads a transposed A where it lies.
             b.gain -= storing_cost(left)
-        left = b.contiguous_along(left, -1)
+        left = b.dense(left) if _may_join_rows(b, left, right) else b.contiguous_along(left, -1)
     if right.rank == 2:
         result = matmul_with_matrix(b, left, Weights.plain(right), right.shape[1])
     else:

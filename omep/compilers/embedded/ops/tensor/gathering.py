@@ -6,12 +6,15 @@ from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import as_size, cast, compute, constant, from_size
-from omep.compilers.embedded.ir.expr import Compute, Expr, Load
+from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Strided, loads, rewrite
 from omep.compilers.embedded.ir.tensor import Tensor, replaced
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
+
+#: If no more than one row in so many is gathered, only those rows are computed.
+_FEW_ROWS = 4
 
 
 def _unhoistable(b: Builder, x: Tensor) -> Tensor:
@@ -43,6 +46,20 @@ def shifted(view: Tensor, shift: Expr) -> Tensor:
     return Tensor(view.shape, Load(view.buffer, view.load.at, shift))
 
 
+def _readable_at(b: Builder, data: Tensor, axis: int, count: Size) -> Tensor:
+    """The best form in which to read so many rows along an axis: a view, or plain arithmetic."""
+    if b.is_constant(data):
+        return b.in_memory(data)
+    rows = sym.hint(data.shape[axis])
+    is_plain = not data.expr.has_reduce and all(x.shift is None for x in loads(data.expr))
+    if is_plain and _FEW_ROWS * sym.highest(count) <= rows:
+        return data
+    # Whole images are gathered, and will be wanted in ONNX's layout: there are fewer to turn now.
+    is_growing = sym.hint(count) >= rows and axis == 0 == data.memory_order()[0]
+    is_turned = data.innermost_axis() != max(data.expr.axes, default=None)
+    return b.dense(data) if is_growing and is_turned else b.in_memory(data)
+
+
 def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
     match data.expr:
         case Compute(op="cast", children=(Load(shift=None) as stored,)):
@@ -55,10 +72,20 @@ def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
     spread = [*before, *[None] * indices.rank, *after]
     if (index := as_size(indices.expr)) is not None and sym.lowest(indices.count) > 0:
         return data.sliced(axis, index, 1).permuted(spread).broadcast_to(shape)
-    data = b.in_memory(data)
+    data = _readable_at(b, data, axis, indices.count)
     placed = indices.permuted([*[None] * len(before), *range(indices.rank), *[None] * len(after)])
-    shift = compute("mul", placed.expr, from_size(data.strides[axis]))
-    return shifted(data.permuted(spread).broadcast_to(shape), shift)
+
+    def at_indices(node: Expr) -> Expr | None:
+        at = node.at if isinstance(node, Load) else node
+        if not isinstance(at, Strided):
+            return None
+        rows = Tensor(data.shape, node).permuted(spread).broadcast_to(shape)
+        if axis not in at.axes:
+            return rows.expr
+        shift = compute("mul", placed.expr, from_size(at.strides[axis]))
+        return (rows.map("add", shift) if node is at else shifted(rows, shift)).expr
+
+    return Tensor(shape, rewrite(data.expr, at_indices))
 
 
 @operator("Gather", reads=Reads.MEMORY, accepts=HALVES)

@@ -41,6 +41,20 @@ def test_random_attributes_at_every_width(geometry, guard, monkeypatch, tmp_path
         cases.compare(sessions, feed)
 
 
+@pytest.mark.parametrize("machine", ["8x16", "portable"], indirect=True)
+def test_tall_images_narrower_than_a_vector(machine):
+    cases = Cases()
+    x = cases.input(2, 4, 9, 5, dynamic=True)
+    conv(cases, x, 4, 1, 1, 3, group=4, strides=[2, 1], pads=[0, 1, 0, 1])
+    conv(cases, x, 3, 4, 3, 2, dilations=[1, 2], pads=[2, 9, 1, 0])
+    cases.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+    whole = cases.model()
+    sessions = machine(whole), ort_session(whole)
+    # The tallest are cut into blocks, which start in mid-row.
+    for height, width in itertools.product((1, 4, 1500), (1, 2, 3, 5, 7)):
+        cases.compare(sessions, {x: random(2, 4, height, width)})
+
+
 def test_what_follows_it_on_every_machine(machine):
     cases = Cases()
     x = cases.input(2, 3, 40, 64)

@@ -11,6 +11,7 @@ from tests.compilers.embedded.expressions import (
     follows_recent_ort,
     number,
     op,
+    printed,
 )
 from tests.support import int64, random
 
@@ -33,6 +34,25 @@ def test_gathers():
     ]
     results += [op("Softmax", op("Gather", x, picks, axis=2))]
     check([*results, op("Gather", random(50, 20), op("Gather", int64(7, 49, 3), picks))])
+
+
+def test_a_few_rows_are_gathered_before_they_are_computed():
+    x, row = fed((3, 40, 9), (0, 40, 2)), fed((9,), (2,))
+    places = op("Range", number(0), number(40), number(1))
+    data = op("Mul", op("Tanh", op("Add", x, row)), op("Unsqueeze", places, int64(1)))
+    counted = op("Range", number(0, np.int64), op("Size", fed((40,), (50,))), number(1, np.int64))
+    picks = fed(int64(-1, 7), int64(39, 0))
+    results = [op("Gather", data, picks, axis=1), op("Gather", op("Neg", counted), picks)]
+    assert "over [in0.dim0, 40" not in printed(results[:1])
+    check(results)
+
+
+def test_repeated_images_are_turned_before_they_are_gathered():
+    images = op("Relu", op("Transpose", fed((1, 30, 24), (2, 30, 24)), perm=[0, 2, 1]))
+    result = op("Gather", images, fed(int64(0, 0, -1), int64()))
+    text = printed([result])
+    assert text.index("call transpose") < text.index("loop out0")
+    check([result])
 
 
 def test_scatters():
