@@ -33,6 +33,7 @@ class Options:
     cache_dir: Path | None = None
     dump_dir: Path | None = None
     padding: str = "exact"
+    kernels: str = "auto"
     #: No option: the embedded compiler's variants that ``omep tune`` chose, as (name, value).
     kernel_choices: tuple[tuple[str, str], ...] = ()
 
@@ -112,6 +113,7 @@ OPTION_TABLE = (
     Option("compiler_path", "the onnx-mlir program", convert=_text, metavar="PATH"),
     Option("compiler_image", "a container image with onnx-mlir", convert=_text, metavar="IMAGE"),
     Option("compile_options", "flags for onnx-mlir", convert=_text, metavar="FLAGS"),
+    Option("kernels", "whose kernels onnx-mlir's code calls", ("auto", "omep", "onnx-mlir")),
     Option("placement", "compile what should beat ORT, or all that can be", ("auto", "all")),
     Option("exclude_ops", "op types to leave on ORT", convert=_op_types, metavar="OP,OP"),
     Option("on_error", "what a failed compile leads to", ("fallback", "raise")),

@@ -68,12 +68,30 @@ class Report:
         if self.regions:
             compilers = " and ".join(sorted({region.compiler for region in self.regions}))
             text += f" in {counted(len(self.regions), 'region')} by the {compilers} compiler"
+        if called := self._called_nodes().total():
+            text += f", whose code calls omep's kernels for {called} of them"
         return f"{text}; {len(self.left_on_ort)} left on ONNX Runtime"
+
+    def _called_nodes(self) -> Counter[str]:
+        called: Counter[str] = Counter()
+        for region in self.regions:
+            called.update(region.details.get("called_nodes"))
+        return called
+
+    def _calls_note(self) -> list[str]:
+        if not (called := self._called_nodes()):
+            return []
+        own = Counter(node.op_type for region in self.regions for node in region.nodes) - called
+        return [
+            f"omep's kernels, built by the embedded compiler, compute {_listed(called, 8)}.",
+            f"onnx-mlir's own code computes {_listed(own, 8) or 'no node'}.",
+        ]
 
     def __str__(self) -> str:
         padding = (region.details.get("padding") for region in self.regions)
         notes = [
             *(_PADDING_NOTES[x] for x in dict.fromkeys(padding) if x in _PADDING_NOTES),
+            *self._calls_note(),
             *self.notes,
         ]
         blocks = [self.summary(), self._region_table(), self._reason_table(), "\n".join(notes)]
@@ -126,7 +144,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def op_counts(nodes: Iterable[NodeReport], most: int = 4) -> str:
-    counts = Counter(node.op_type for node in nodes)
+    return _listed(Counter(node.op_type for node in nodes), most)
+
+
+def _listed(counts: Counter[str], most: int) -> str:
     text = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common(most))
     return text if len(counts) <= most else f"{text}, ..."
 

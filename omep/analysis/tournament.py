@@ -66,6 +66,7 @@ class Tournament:
             compiler_path=None,
             compiler_image=None,
             compile_options=None,
+            kernels="auto",
         )
         for placement in ("auto", "all"):
             self._challenge(replace(embedded, placement=placement))

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from omep.compilers.manifest import Manifest
 from omep.graph.model import Array, Graph, TensorType
@@ -16,8 +17,22 @@ SOURCES = ("compilers", "graph", "native")
 #: The refusal to which placement adds where the rank was lost.
 UNKNOWN_RANK = "the rank of an input is unknown"
 
-#: A region that Python runs: its inputs in, its outputs out, both in the region's order.
+#: A node that Python runs: its inputs in, and its outputs out.
 HostCall = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+class RegionRun(Protocol):
+    """One run of a region, which Python has been handed."""
+
+    @property
+    def inputs(self) -> Sequence[Array]: ...
+
+    def run_compiled(self) -> Sequence[Array]:
+        """What the region's library makes of the inputs, on this thread."""
+
+
+#: Python that takes part in every run of a region, and returns its outputs.
+RunHandler = Callable[[RegionRun], Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,27 @@ class Compiler(ABC):
         """What ``omep tune`` may set in ``Options.kernel_choices``, each default first."""
         return {}
 
-    def host_call(self, manifest: Manifest, folder: Path) -> HostCall | None:
+    def host_call(self, manifest: Manifest, folder: Path) -> RunHandler | None:
         """The Python function that runs the region, if the shim is not to call it directly."""
         return None
+
+
+@dataclass(frozen=True)
+class Functions:
+    """Object files. For each name they hold ``NAME_prepare`` and ``NAME_run`` of region_abi.h."""
+
+    objects: Sequence[Path]
+    #: By name: as ``Manifest.weights``.
+    weights: Mapping[str, tuple[int, ...]]
+    #: The tuned kernels in them.
+    kernels: Sequence[str]
+
+
+class KernelCompiler(Compiler):
+    """A compiler whose tuned kernels another compiler's code can call."""
+
+    @abstractmethod
+    def compile_functions(
+        self, graphs: Mapping[str, Graph], folder: Path, timeout: float
+    ) -> Functions:
+        """Build each graph as the function of its name, or raise ``CompileError``."""

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import shutil
 
-from omep.compilers.interface import Compiler
+from omep.compilers.interface import Compiler, KernelCompiler
 from omep.errors import OptionError
 from omep.native.cpu import host_cpu
 from omep.options import Options
-
-#: Imported on demand, so that a session pays only for the compiler that it uses.
-_COMPILERS = {
-    "embedded": ("omep.compilers.embedded.compiler", "EmbeddedCompiler"),
-    "onnx-mlir": ("omep.compilers.onnx_mlir.compiler", "OnnxMlirCompiler"),
-}
 
 
 def compiler_name(options: Options) -> str:
@@ -28,9 +21,19 @@ def compiler_name(options: Options) -> str:
 
 
 def select_compiler(options: Options) -> Compiler:
-    name = compiler_name(options)
-    if options.runtime == "om_pyrt" and name != "onnx-mlir":
+    """Each is imported on demand, so that a session pays only for the compiler that it uses."""
+    if compiler_name(options) == "onnx-mlir":
+        from omep.compilers.onnx_mlir.compiler import OnnxMlirCompiler
+
+        return OnnxMlirCompiler(options, lambda: _embedded(options))
+    if options.runtime == "om_pyrt":
         raise OptionError("runtime=om_pyrt runs only onnx-mlir's code: set compiler=onnx-mlir too.")
-    module, class_name = _COMPILERS[name]
-    compiler: Compiler = getattr(importlib.import_module(module), class_name)(options)
-    return compiler
+    if options.kernels == "onnx-mlir":
+        raise OptionError("kernels=onnx-mlir needs that compiler: set compiler=onnx-mlir too.")
+    return _embedded(options)
+
+
+def _embedded(options: Options) -> KernelCompiler:
+    from omep.compilers.embedded.compiler import EmbeddedCompiler
+
+    return EmbeddedCompiler(options)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from omep.compilers.interface import Compiler, HostCall
+from omep.compilers.interface import Compiler, RunHandler
 from omep.compilers.manifest import Manifest
 from omep.errors import CompileError, CompilerKilledError, CompileTimeoutError, OmepError
 from omep.graph.fingerprint import fingerprint
@@ -42,7 +42,7 @@ class PlannedRegion:
     folder: Path
     #: ``None`` if the plan was made without loading, for another CPU.
     library: ctypes.CDLL | None
-    host_call: HostCall | None
+    host_call: RunHandler | None
     compile_seconds: float
     cache_hit: bool
     key: str = ""

@@ -30,7 +30,10 @@ class RegionCall:
         status = self.shim.omep_run_captured(self.runtime, outputs)
         if status in (abi.NO_MEMORY, abi.TERMINATED):
             raise MemoryError  # The cause is recorded, and the first one counts.
-        abi.check(self.shim, self.shim.omep_take_failure(self.runtime))
+        try:
+            abi.check(self.shim, self.shim.omep_take_failure(self.runtime))
+        except OmepError as error:
+            raise IndexError(str(error)) if status == abi.INVALID_ARGUMENT else error from None
         if status != abi.OK or not all(tensor.data for tensor in outputs):
             raise OmepError("a region failed and gave no cause")
         pairs = zip(outputs, self.output_types, strict=True)

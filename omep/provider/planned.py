@@ -8,7 +8,6 @@ from omep.graph.model import Graph
 from omep.options import Options
 from omep.planning import planner
 from omep.planning.jobs import PlannedRegion
-from omep.provider import host_calls
 from omep.provider.claims import Claim, Claims, ports
 from omep.provider.creation import Creation
 from omep.provider.graph_reader import Offer
@@ -41,13 +40,12 @@ def claim_planned(
 
 
 def _load(region: Region, planned: PlannedRegion, creation: Creation) -> None:
-    if planned.host_call is not None:
-        region.run_in_python(host_calls.plain_handler(planned.host_call))
-        return
     assert planned.library is not None
     constants = list(planned.graph.constants.values())
     region.prepare(planned.library, [constants[i] for i in planned.manifest.weights])
     creation.copied_bytes += sum(constant.nbytes for constant in constants)
+    if planned.host_call is not None:
+        region.run_in_python(planned.host_call)
 
 
 def _verify(region: Region, planned: PlannedRegion, options: Options, creation: Creation) -> None:

@@ -15,7 +15,7 @@ import onnxruntime
 
 from omep.comparison.measures import with_padded_rows
 from omep.comparison.rounding import Referee
-from omep.compilers.interface import HostCall
+from omep.compilers.interface import RunHandler
 from omep.errors import OmepWarning
 from omep.graph.links import bodies
 from omep.graph.model import Array, Graph
@@ -100,7 +100,7 @@ class Verifier:
     def __init__(
         self,
         graph: Graph,
-        host_call: HostCall | None,
+        host_call: RunHandler | None,
         *,
         runs: int,
         precision: str,
@@ -119,7 +119,7 @@ class Verifier:
         self._label = (
             f"the region that starts at {first.op_type} {first.name or first.outputs[0]!r}"
         )
-        self._host_call = host_call
+        self._run = host_call or RegionCall.run_compiled
         self._on_pass, self._on_mismatch = on_pass, on_mismatch
         self._runs_left = runs
         self._disagreed = False
@@ -132,7 +132,7 @@ class Verifier:
     def __call__(self, call: RegionCall) -> Sequence[Array]:
         reference = self._reference
         if reference is None:
-            return self._host_call(call.inputs) if self._host_call else call.run_compiled()
+            return self._run(call)
         session, referee = reference
         feeds = dict(zip(self._inputs, call.inputs, strict=True))
         # Input that ONNX Runtime rejects raises here, and counts for nothing.
@@ -140,7 +140,7 @@ class Verifier:
         if self._disagreed:
             return expected
         try:
-            actual = self._host_call(call.inputs) if self._host_call else call.run_compiled()
+            actual = self._run(call)
             judged = with_padded_rows(actual, expected) if self._zeroes_padding else actual
             words = referee.disagreement(judged, expected, feeds)
         except MemoryError:

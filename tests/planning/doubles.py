@@ -25,7 +25,10 @@ from tests.support import ort_session
 def small_library(answer=1):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "a.c").write_text(f"int omep_region_abi(void) {{ return {answer}; }}")
+        (folder / "a.c").write_text(
+            f"int omep_region_abi(void) {{ return {answer}; }}"
+            "int omep_region_prepare(void) { return 0; } int omep_region_run(void) { return 2; }"
+        )
         compile_object(folder / "a.c", folder / "a.o", [], 600)
         link_library([folder / "a.o"], folder / "a.so", 600)
         return (folder / "a.so").read_bytes()
@@ -81,9 +84,9 @@ class CompilerDouble(Compiler):
         names = [one.name for one in session.get_inputs()]
         delay = self.paces[self.pace or next(iter(self.paces))]
 
-        def call(inputs):
+        def call(run):
             time.sleep(delay)
-            return session.run(None, dict(zip(names, inputs, strict=True)))
+            return session.run(None, dict(zip(names, run.inputs, strict=True)))
 
         return call
 

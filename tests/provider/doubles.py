@@ -60,7 +60,8 @@ class ScriptedCompilerDouble(Compiler):
         return Manifest(self.name, "region.so", (0,))
 
     def host_call(self, manifest, folder):
-        return self._host_call
+        function = self._host_call
+        return function and (lambda run: function(run.inputs))
 
 
 def use_double(monkeypatch, **script):

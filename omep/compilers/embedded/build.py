@@ -20,6 +20,9 @@ from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
 from omep.native.toolchain import compile_object, link_library, toolchain_identity
 
+#: How the exports of region_abi.h begin.
+_EXPORT = "omep_region"
+
 # Contraction stays within one statement, and generated code has one operation to a statement:
 # it rounds where ORT rounds. Sizes that overflow wrap, and are then caught by checks.
 _FLAGS = (
@@ -71,14 +74,18 @@ def library_name(target: Target) -> str:
     return f"region{target.cpu.platform.library_suffix}"
 
 
-def build_library(
-    source: Source, target: Target, cache: Cache, folder: Path, timeout: float
-) -> None:
+def build_objects(
+    sources: Mapping[str, Source], target: Target, cache: Cache, folder: Path, timeout: float
+) -> list[Path]:
+    """Object files of the sources and their kernels. A source's exports begin with its name."""
     deadline = time.monotonic() + timeout
     flags = (*target.flags, *_FLAGS, f"-I{KERNELS}")
-    generated = Unit("generated", folder / "region.c")
-    generated.path.write_text(source.text, "utf-8")
-    units = _units_of(source.kernels)
+    generated = []
+    for name, source in sources.items():
+        exports = tuple(f"-D{_EXPORT}_{part}={name}_{part}" for part in ("abi", "prepare", "run"))
+        generated.append(Unit(name, folder / f"{name.removeprefix('omep_')}.c", exports))
+        generated[-1].path.write_text(source.text, "utf-8")
+    units = _units_of({k: call for one in sources.values() for k, call in one.kernels.items()})
 
     def compile_to(unit: Unit, output: Path) -> None:
         left = max(deadline - time.monotonic(), 0.001)
@@ -86,7 +93,7 @@ def build_library(
 
     def object_of(unit: Unit) -> Path:
         output = folder / f"{unit.name}.o"
-        if unit == generated:
+        if unit in generated:
             compile_to(unit, output)
             return output
         # Tuned kernels are built once for each CPU.
@@ -98,9 +105,16 @@ def build_library(
     with ThreadPoolExecutor(usable_cores()) as pool:
         # The context carries Ctrl-C to the workers.
         jobs = [
-            pool.submit(contextvars.copy_context().run, object_of, u) for u in (generated, *units)
+            pool.submit(contextvars.copy_context().run, object_of, u) for u in (*generated, *units)
         ]
-        objects = [job.result() for job in jobs]
+        return [job.result() for job in jobs]
+
+
+def build_library(
+    source: Source, target: Target, cache: Cache, folder: Path, timeout: float
+) -> None:
+    deadline = time.monotonic() + timeout
+    objects = build_objects({_EXPORT: source}, target, cache, folder, timeout)
     left = max(deadline - time.monotonic(), 0.001)
     link_library(objects, folder / library_name(target), left, platform=target.cpu.platform)
     for path in objects:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from omep.compilers.embedded.target import Target
-from omep.compilers.interface import SOURCES, Compiler, Survey
+from omep.compilers.interface import SOURCES, Functions, KernelCompiler, Survey
 from omep.compilers.manifest import Manifest
 from omep.errors import OmepWarning
 from omep.graph.model import Graph
@@ -21,7 +21,7 @@ from omep.options import Options
 _NEEDED = {"bf16": "AVX-512 BF16", "int8": "AVX2"}
 
 
-class EmbeddedCompiler(Compiler):
+class EmbeddedCompiler(KernelCompiler):
     """Its parts are imported when they are needed, which on a warm start is never."""
 
     name = "embedded"
@@ -70,3 +70,17 @@ class EmbeddedCompiler(Compiler):
         details = {"cpu": self._target.cpu.identity, "kernels": sorted(source.kernels)}
         details |= {"padding": source.padding} if source.padding else {}
         return Manifest(self.name, library_name(target), source.weights, details=details)
+
+    def compile_functions(
+        self, graphs: Mapping[str, Graph], folder: Path, timeout: float
+    ) -> Functions:
+        from omep.compilers.embedded.build import build_objects
+        from omep.compilers.embedded.pipeline import generate
+
+        target, cache = replace(self._target, padding="inner"), open_cache(self._options.cache_dir)
+        sources = {name: generate(graph, target) for name, graph in graphs.items()}
+        return Functions(
+            build_objects(sources, target, cache, folder, timeout),
+            {name: source.weights for name, source in sources.items()},
+            sorted({kernel for source in sources.values() for kernel in source.kernels}),
+        )

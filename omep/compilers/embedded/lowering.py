@@ -45,6 +45,7 @@ class GraphLowering:
         self._equal_sizes = equal_sizes or {}
         #: The symbols that stand for inputs' sizes, in the order in which a run can read them.
         self.dynamic_sizes: list[Size] = []
+        self._named_sizes: dict[str, Size] = {}
         self.graph, self.builder = graph, builder
         self.values: dict[str, Tensor] = {}
         self._packed_constants: dict[str, PackedConstant] = {}
@@ -177,12 +178,16 @@ class GraphLowering:
             actual = sym.symbol(DIM, position, axis, typical=declared.typical_shape[axis])
             if isinstance(size, int):
                 shape.append(b.require_equal(actual, size, "sizes", argument=True))
+            elif size in self._named_sizes:
+                shape.append(b.require_equal(self._named_sizes[size], actual, "sizes"))
             elif check := self._equal_sizes.get(actual):
                 b.emit(check)
                 shape.append(check.values[1])
             else:
                 self.dynamic_sizes.append(actual)
                 shape.append(actual)
+            if isinstance(size, str) and self.graph.has_proven_names:
+                self._named_sizes.setdefault(size, shape[-1])
         buffer = Buffer(dtype, tuple(shape), input=position)
         for offset, element in enumerate(declared.elements or ()):
             if element is not None:

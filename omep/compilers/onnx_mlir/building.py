@@ -11,7 +11,9 @@ from pathlib import Path
 
 import onnx
 
+from omep.compilers.interface import KernelCompiler
 from omep.compilers.manifest import Manifest
+from omep.compilers.onnx_mlir.calls.linking import LinkedKernels, build_kernels
 from omep.compilers.onnx_mlir.discovery import Installation
 from omep.compilers.onnx_mlir.lowering import lower
 from omep.compilers.onnx_mlir.pyrt import LAYOUT_FILE, library_name
@@ -43,9 +45,10 @@ def build_region(
     installation: Installation,
     flags: Sequence[str],
     identity: str,
+    kernels: KernelCompiler | None,
 ) -> Manifest:
     deadline = time.monotonic() + timeout
-    lowered = lower(region)
+    lowered = lower(region, (lambda graph: not kernels.survey(graph).refusals) if kernels else None)
     # Libraries of one name, and symbols of one tag, are loaded once in a process.
     unique = digest(identity, fingerprint(region, with_weights=True).key)[:24]
     tags = [f"r{unique}s{i}" if stage.outputs else None for i, stage in enumerate(lowered.stages)]
@@ -57,8 +60,11 @@ def build_region(
         for stage, tag in zip(lowered.stages, tags, strict=True):
             if tag:
                 _compile_stage(stage.graph, tag, folder, installation, flags, deadline)
-        (folder / "region.h").write_text(render_header(lowered, tags), "utf-8")
-        _build_adapter(folder, libraries, deadline)
+        linked = LinkedKernels()
+        if kernels and (calls := lowered.program.calls):
+            linked = build_kernels(calls, kernels, folder, deadline - time.monotonic())
+        (folder / "region.h").write_text(render_header(lowered, tags, linked.calls), "utf-8")
+        _build_adapter(folder, linked.objects, libraries, deadline)
     except CompileTimeoutError as error:
         words = f"onnx-mlir did not finish in {timeout:.3g} s (see compile_timeout)"
         raise CompileTimeoutError(words) from error
@@ -69,8 +75,9 @@ def build_region(
         "version": installation.version,
         "flags": shlex.join(flags),
         "stages": len(libraries),
+        **linked.details,
     }
-    return Manifest("onnx-mlir", _LIBRARY, (), (*libraries, LAYOUT_FILE), details)
+    return Manifest("onnx-mlir", _LIBRARY, linked.weights, (*libraries, LAYOUT_FILE), details)
 
 
 def _compile_stage(
@@ -104,11 +111,20 @@ def _own_words(output: str) -> str:
     return _CHATTER.sub("", output).strip()
 
 
-def _build_adapter(folder: Path, libraries: Sequence[str], deadline: float) -> None:
+def _build_adapter(
+    folder: Path, kernels: Sequence[Path], libraries: Sequence[str], deadline: float
+) -> None:
     # Sizes wrap in onnx-mlir's code, so they must in the guard.
     flags = ["-std=gnu11", "-O1", "-fwrapv", f"-I{folder.absolute()}"]
     adapter = folder / "adapter.o"
+    objects = [adapter, *kernels]
     compile_object(_SOURCES / "adapter.c", adapter, flags, deadline - time.monotonic(), libc=True)
     linking = ["-rpath=$ORIGIN", f"-L{folder.absolute()}", *(f"-l:{name}" for name in libraries)]
-    link_library([adapter], folder / _LIBRARY, deadline - time.monotonic(), flags=linking)
-    adapter.unlink()
+    link_library(
+        objects,
+        folder / _LIBRARY,
+        deadline - time.monotonic(),
+        flags=linking,
+    )
+    for path in objects:
+        path.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 
@@ -34,6 +35,12 @@ def parse_flags(text: str | None) -> list[str]:
         if _RESERVED.fullmatch(_name(flag)):
             raise OptionError(f"compile_options must not hold {flag}, which omep controls.")
     return flags
+
+
+def names_accelerator(flags: list[str]) -> bool:
+    """Whether these flags, or those that onnx-mlir reads from the environment, ask for one."""
+    text = " ".join([os.environ.get("ONNX_MLIR_FLAGS", ""), *flags])
+    return re.search(r"(^|\s)--?maccel(=|\s+)(?!NONE\b)\w", text) is not None
 
 
 def _target_flags(cpu: Cpu, llvm_cpu: str | None) -> list[str]:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from omep.compilers.interface import UNKNOWN_RANK, Survey
 from omep.compilers.onnx_mlir import operators  # noqa: F401  (fills the table)
+from omep.compilers.onnx_mlir.calls.channels_last import convert_channels_last
+from omep.compilers.onnx_mlir.calls.patterns import MEASURES
+from omep.compilers.onnx_mlir.calls.staging import CallStager
 from omep.compilers.onnx_mlir.guard import RefusalError
 from omep.compilers.onnx_mlir.opsets import TARGET_OPSET, convert
-from omep.compilers.onnx_mlir.program import GIVEN, StagedNode, StagedProgram, StagedValue
+from omep.compilers.onnx_mlir.program import (
+    CALL_DOMAIN,
+    GIVEN,
+    StagedNode,
+    StagedProgram,
+    StagedValue,
+)
 from omep.compilers.onnx_mlir.site import ANY, Site, refuse_if
 from omep.graph.inference import ShapeInference
 from omep.graph.links import values_read
 from omep.graph.model import Graph, Node, TensorType
-from omep.graph.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Stage:
     graph: Graph
     inputs: tuple[StagedValue, ...]
     outputs: tuple[StagedValue, ...]
+    #: Those of the inputs that the guard makes.
+    blanks: tuple[StagedValue, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,8 @@ class _Stager:
                 given[name] = known
         self.inferred.update(self._inference.results(node, given))
 
-    def read(self, node: Node) -> None:
+    def read(self, node: Node, hidden: Container[str] = ()) -> None:
+        """``hidden`` values are not to be computed for the sake of their shapes."""
         refuse_if(node.domain, f"onnx-mlir does not support the domain {node.domain}")
         has_bodies = any(isinstance(value, Graph) for value in node.attributes.values())
         refuse_if(has_bodies, "ORT runs control flow; its bodies are compiled on their own")
@@ -77,7 +88,10 @@ class _Stager:
         wanted = tuple(bool(name) for name in node.outputs)
         self.program.guard.subject = node.op_type
         site = Site(self.program, node.op_type, inputs, dict(node.attributes), wanted)
-        results = convert(site, self.graph.opsets[""])
+        if node.op_type in MEASURES and (node.inputs[0] in hidden or site[0].channels_last):
+            site[0] = self.program.blank(site[0].dtype, site[0].shape)
+        image = convert_channels_last(site, self.graph.opsets[""])
+        results = [image] if image else convert(site, self.graph.opsets[""])
         for name, result in zip(node.outputs, results, strict=False):
             if name and result is not None:
                 self.values[name] = result
@@ -100,13 +114,19 @@ def survey(graph: Graph) -> Survey:
     return Survey(refusals, reader.inferred | types)
 
 
-def lower(region: Graph) -> LoweredRegion:
-    """Raises ``RefusalError`` for a node that the survey would refuse."""
+def lower(region: Graph, has_kernels: Callable[[Graph], bool] | None = None) -> LoweredRegion:
+    """Raises ``RefusalError`` for a node that the survey would refuse.
+
+    Heavy operators become calls where ``has_kernels`` says that omep's kernels can run them.
+    """
     reader = _Stager(region)
     program = reader.program
     inputs = tuple(reader.value(name) for name in region.inputs)
-    for node in region.nodes:
-        reader.read(node)
+    calls = has_kernels and CallStager(region, program, reader.values, has_kernels)
+    for position, node in enumerate(region.nodes):
+        reader.read(node, calls.hidden if calls else ())
+        if calls:
+            calls.after(position)
     outputs = []
     for value in map(reader.value, region.outputs):
         # Even a value that passes through untouched, so that a region always has a library.
@@ -123,13 +143,6 @@ def _stage(program: StagedProgram, stage: int) -> Stage:
     outputs = tuple(value for value in program.slots if value.stage == stage)
     guard = program.guard
     guard.rewind(stage)
-    foreseen = [
-        -1 if axis in value.measured_axes else size
-        for value in outputs
-        for axis, size in enumerate(value.shape)
-    ]
-    for index, text in enumerate(map(guard.text, foreseen)):
-        guard.stages[stage].append(f"result->shapes[{index}] = {text};")
     needed, steps = set(outputs), list[StagedNode]()
     for step in reversed(program.steps):
         if step.stage == stage and needed.intersection(step.outputs):
@@ -141,25 +154,22 @@ def _stage(program: StagedProgram, stage: int) -> Stage:
     inputs = tuple(value for value in read if value.constant is None and value.stage != stage)
     for value in inputs:
         program.slot(value)
+    blanks = tuple(value for value in program.blanks.values() if value in read)
+    foreseen = [
+        -1 if axis in value.measured_axes else size
+        for value in (*outputs, *blanks)
+        for axis, size in enumerate(value.shape)
+    ]
+    for index, text in enumerate(map(guard.text, foreseen)):
+        guard.stages[stage].append(f"result->shapes[{index}] = {text};")
     made = [value for step in steps for value in step.outputs if value]
     types = {value.name: program.type_of(value) for value in made}
-    types.update(_input_types(program, inputs))
     names = [tuple(value.name for value in values) for values in (inputs, outputs)]
-    graph = Graph(
-        tuple(map(_node, steps)), names[0], names[1], types, constants, {"": TARGET_OPSET}
-    )
-    return Stage(graph, inputs, outputs)
-
-
-def _input_types(program: StagedProgram, inputs: Sequence[StagedValue]) -> dict[str, TensorType]:
-    """onnx-mlir takes sizes of one name to be equal, so only proven ones share a name."""
-    names: dict[Size, str] = {}
-
-    def declared(size: Size) -> int | str:
-        size = program.guard.resolve(size)
-        return size if isinstance(size, int) else names.setdefault(size, f"n{len(names)}")
-
-    return {v.name: TensorType(v.dtype, tuple(map(declared, v.shape))) for v in inputs}
+    # onnx-mlir takes sizes of one name to be equal.
+    types.update(zip(names[0], program.declared_types(inputs), strict=True))
+    opsets = {"": TARGET_OPSET} | ({CALL_DOMAIN: 1} if program.context in read else {})
+    graph = Graph(tuple(map(_node, steps)), names[0], names[1], types, constants, opsets)
+    return Stage(graph, inputs, outputs, blanks)
 
 
 def _node(step: StagedNode) -> Node:
@@ -169,4 +179,4 @@ def _node(step: StagedNode) -> Node:
     while inputs and not inputs[-1]:
         inputs.pop()
     outputs = tuple("" if value is None else value.name for value in step.outputs)
-    return Node(step.op_type, tuple(inputs), outputs, step.attributes)
+    return Node(step.op_type, tuple(inputs), outputs, step.attributes, step.domain)

@@ -7,7 +7,7 @@ computes, such as indices, the stage ends there, so that the data can be checked
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,15 @@ import numpy as np
 
 from omep.compilers.onnx_mlir.guard import Guard, from_c
 from omep.graph import symbolic as sym
-from omep.graph.model import Array, DType, TensorType
+from omep.graph.model import Array, DType, Graph, TensorType
 from omep.graph.symbolic import Size
 
 Shape = tuple[Size, ...]
 #: The stage of a value that is there from the start.
 GIVEN = -1
 _MOST_TRACKED = 16
+#: The domain of the nodes that become onnx-mlir's Custom operator.
+CALL_DOMAIN = "omep"
 
 
 @dataclass(eq=False)
@@ -39,6 +41,8 @@ class StagedValue:
     measured_axes: tuple[int, ...] = ()
     #: For the result of a ReduceMean: its input.
     mean_of: StagedValue | None = None
+    #: For an image that is only a Transpose of one with its channels last: that one.
+    channels_last: StagedValue | None = None
 
     @property
     def rank(self) -> int:
@@ -54,6 +58,22 @@ class StagedNode:
     outputs: tuple[StagedValue | None, ...]
     attributes: Mapping[str, Any]
     stage: int
+    domain: str = ""
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """Nodes of the region that omep's kernels compute."""
+
+    graph: Graph
+    #: The position among the region's constants of each of the graph's.
+    constants: tuple[int, ...]
+    op_types: tuple[str, ...]
+
+
+def call_name(index: int) -> str:
+    """The operator of that call's node, and so the C function that onnx-mlir's code calls."""
+    return f"omep_call_{index}"
 
 
 @dataclass
@@ -62,6 +82,11 @@ class StagedProgram:
     steps: list[StagedNode] = field(default_factory=list)
     #: The values that the adapter holds, by their places in its table. Inputs come first.
     slots: dict[StagedValue, int] = field(default_factory=dict)
+    calls: list[KernelCall] = field(default_factory=list)
+    #: The input that holds the address of a run's ``call_context``.
+    context: StagedValue = field(default_factory=lambda: StagedValue("context", DType.INT64, (1,)))
+    #: Inputs that have a shape but no elements, by the stage that takes them.
+    blanks: dict[tuple[int, DType, Shape], StagedValue] = field(default_factory=dict)
     _value_count: int = 0
 
     @property
@@ -78,6 +103,27 @@ class StagedProgram:
         if array.dtype.kind in "iu" and array.size:
             value.bounds = (int(array.min()), int(array.max()))
         return value
+
+    def blank(self, dtype: DType, shape: Sequence[Size]) -> StagedValue:
+        """An input by which the guard tells onnx-mlir's code a shape."""
+        key = self.stage, dtype, tuple(map(self.guard.resolve, shape))
+        if key not in self.blanks:
+            self.blanks[key] = self.value(dtype, key[2])
+        return self.blanks[key]
+
+    def call(
+        self, call: KernelCall, inputs: Sequence[StagedValue], dtype: DType, shape: Sequence[Size]
+    ) -> StagedValue:
+        """Add a call. onnx-mlir makes its result, in the likeness of a blank."""
+        result = self.value(dtype, shape, self.stage)
+        operands = (self.blank(dtype, shape), self.context, *inputs)
+        attributes = {"shape_infer_pattern": "SameAs", "inputs_for_infer": (0,)}
+        name = call_name(len(self.calls))
+        self.steps.append(
+            StagedNode(name, operands, (result,), attributes, self.stage, CALL_DOMAIN)
+        )
+        self.calls.append(call)
+        return result
 
     def given(self, known: TensorType) -> StagedValue:
         """A value from outside, which is checked against its type."""
@@ -154,6 +200,16 @@ class StagedProgram:
         value.elements = np.array(sizes, object).reshape(elements.shape)
         if all(isinstance(size, int) for size in sizes):
             value.constant = value.elements.astype(np.int64).astype(value.dtype.numpy)
+
+    def declared_types(self, values: Iterable[StagedValue]) -> list[TensorType]:
+        """Types in which only sizes that are proven equal share a name."""
+        names: dict[Size, str] = {}
+
+        def declared(size: Size) -> int | str:
+            size = self.guard.resolve(size)
+            return size if isinstance(size, int) else names.setdefault(size, f"n{len(names)}")
+
+        return [TensorType(value.dtype, tuple(map(declared, value.shape))) for value in values]
 
     def type_of(self, value: StagedValue) -> TensorType:
         def known(size: Size) -> int | None:

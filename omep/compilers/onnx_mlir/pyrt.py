@@ -1,17 +1,19 @@
-"""Running a region through om_pyrt, behind the same guards as a native run."""
+"""Running a region's stages through om_pyrt. The adapter does all else, as in a native run."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
-import itertools
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
+from omep.compilers.interface import RegionRun
 from omep.compilers.manifest import Manifest
 from omep.errors import CompileError, OmepError, OptionError
 from omep.graph.model import Array, DType
@@ -19,12 +21,20 @@ from omep.native.loader import load_library
 
 LAYOUT_FILE = "layout.json"
 _GUIDE = "https://github.com/onnx/onnx-mlir/blob/main/src/Runtime/python/om_pyrt/README.md"
-#: As in adapter.c, region_abi.h and slack.h.
-_NOTHING_TO_RUN, _INVALID_ARGUMENT, _VECTOR_ELEMENTS = -1, 1, 128
+#: As in slack.h.
+_VECTOR_ELEMENTS = 128
 
 
-class _GuardResult(ctypes.Structure):
-    _fields_ = (("shapes", ctypes.c_void_p), ("message", ctypes.c_char_p))
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("rank", ctypes.c_int64),
+    )
+
+
+#: The ``stage_runner`` of adapter.c.
+_StageRunner = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.POINTER(_Tensor)] * 2)
 
 
 def library_name(tag: str) -> str:
@@ -42,13 +52,12 @@ def import_om_pyrt() -> ModuleType:
 
 
 class PyrtRegion:
-    """A host call that runs each stage in an ``om_pyrt.InferenceSession``."""
+    """A host call under which the adapter runs each stage in an ``om_pyrt.InferenceSession``."""
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         self._layout = json.loads((folder / LAYOUT_FILE).read_bytes())
-        # The adapter is loaded first, for it holds the OpenMP functions that the stages call.
-        self._check = load_library(folder / manifest.library)["omep_onnx_mlir_check"]
-        self._check.argtypes = (ctypes.c_int, *[ctypes.c_void_p] * 3)
+        # The adapter is loaded first, for it holds the functions that the stages call.
+        self._set_runner = load_library(folder / manifest.library)["omep_onnx_mlir_set_runner"]
         open_session = import_om_pyrt().InferenceSession
         tags = [stage["tag"] for stage in self._layout["stages"] if stage["tag"]]
         try:
@@ -56,56 +65,55 @@ class PyrtRegion:
         except RuntimeError as error:
             raise CompileError(f"om_pyrt cannot load the library: {error}") from error
 
-    def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        slots = self._layout["slots"]
-        sizes = np.empty(self._layout["size_count"], np.int64)
-        # One omep_tensor a row. `held` keeps alive what the rows point to.
-        table = np.zeros((len(slots), 3), np.uint64)
-        held: dict[int, tuple[Array, Array]] = {}
+    def __call__(self, run: RegionRun) -> Sequence[Array]:
+        # The adapter reads these until the run ends.
+        held: list[Any] = []
+        raised: list[BaseException] = []
 
-        def hold(slot: int, value: Array) -> None:
-            array, shape = _with_slack(value), np.array(value.shape, np.int64)
-            held[slot] = array, shape
-            table[slot] = array.ctypes.data, shape.ctypes.data, array.ndim
+        def run_stage(index: int, values: Any, results: Any) -> None:
+            try:
+                for position, array in enumerate(self._outputs(index, values)):
+                    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
+                    held.append((array, shape))
+                    results[position] = _Tensor(array.ctypes.data, shape, array.ndim)
+            except BaseException as error:  # ctypes would swallow it.
+                raised.append(error)
 
-        for slot, value in enumerate(inputs):
-            hold(slot, value)
-        for index, stage in enumerate(self._layout["stages"]):
-            types = [slots[slot] for slot in stage["outputs"]]
-            has_work, shapes = self._guard(index, table, sizes, [rank for _, rank in types])
-            if has_work:
-                outputs = self._sessions[stage["tag"]].run([held[s][0] for s in stage["inputs"]])
-                if len(outputs) != len(shapes) or not all(map(_has_shape, outputs, shapes)):
-                    raise OmepError("onnx-mlir's code made an output of the wrong shape")
+        self._set_runner(runner := _StageRunner(run_stage))
+        held.append(runner)
+        try:
+            return run.run_compiled()
+        except OmepError as error:
+            raise (raised or [error])[0] from None
+        finally:
+            self._set_runner(None)
+
+    def _outputs(self, index: int, values: Any) -> list[Array]:
+        stage, slots = self._layout["stages"][index], self._layout["slots"]
+        inputs = []
+        for slot in stage["inputs"]:
+            dtype, shape = DType(slots[slot]).numpy, values[slot].shape[: values[slot].rank]
+            if slot in stage["blanks"]:
+                inputs.append(np.empty(shape, dtype))
             else:
-                pairs = zip(shapes, types, strict=True)
-                outputs = [np.empty(shape, DType(dtype).numpy) for shape, (dtype, _) in pairs]
-            for slot, value in zip(stage["outputs"], outputs, strict=True):
-                hold(slot, value)
-        return [held[slot][0] for slot in self._layout["outputs"]]
-
-    def _guard(
-        self, stage: int, table: Array, sizes: Array, ranks: list[int]
-    ) -> tuple[bool, list[list[int]]]:
-        """Whether the stage has anything to compute, and the shapes of its outputs."""
-        shapes = np.empty(sum(ranks), np.int64)
-        verdict = _GuardResult(shapes.ctypes.data)
-        status = self._check(stage, table.ctypes.data, sizes.ctypes.data, ctypes.addressof(verdict))
-        if status > 0:
-            raise (IndexError if status == _INVALID_ARGUMENT else OmepError)(
-                verdict.message.decode()
-            )
-        flat = iter(shapes.tolist())
-        return status != _NOTHING_TO_RUN, [list(itertools.islice(flat, rank)) for rank in ranks]
+                # om_pyrt would copy an input that is read-only.
+                memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
+                inputs.append(
+                    np.frombuffer(
+                        memoryview(memory.from_address(values[slot].data)), dtype
+                    ).reshape(shape)
+                )
+        outputs: list[Array] = self._sessions[stage["tag"]].run(inputs)
+        if [DType.of(array) for array in outputs] != [slots[slot] for slot in stage["outputs"]]:
+            raise OmepError("onnx-mlir's code made outputs of the wrong types")
+        is_last = stage is self._layout["stages"][-1]
+        return [
+            np.asarray(array, order="C") if is_last else _with_slack(array) for array in outputs
+        ]
 
 
 def _with_slack(array: Array) -> Array:
-    """A copy that vector loops may overrun. om_pyrt would copy a read-only input anyway."""
+    """A copy that vector loops may overrun."""
     copy = np.empty(array.size + _VECTOR_ELEMENTS, array.dtype)[: array.size].reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def _has_shape(array: Array, shape: list[int]) -> bool:
-    pairs = zip(array.shape, shape, strict=False)
-    return array.ndim == len(shape) and all(foreseen in (size, -1) for size, foreseen in pairs)

@@ -1,27 +1,13 @@
 /* region_abi.h over onnx-mlir's C ABI. It is built once for each region, with its region.h. */
 #include <unistd.h>
 
+#include "calls.h"
 #include "guard.h"
 #include "openmp.h"
 #include "region.h"
 #include "slack.h"
 
-/* Every library that onnx-mlir links holds these. */
-OMTensor *omTensorCreate(void *data, const int64_t *shape, int64_t rank, int type);
-void omTensorDestroy(OMTensor *);
-void *omTensorGetDataPtr(const OMTensor *);
-void *omTensorGetAllocatedPtr(const OMTensor *);
-const int64_t *omTensorGetShape(const OMTensor *);
-int64_t omTensorGetRank(const OMTensor *);
-int omTensorGetDataType(const OMTensor *);
-int64_t omTensorGetOwning(const OMTensor *);
-void omTensorSetOwning(OMTensor *, int64_t owning);
-OMTensorList *omTensorListCreate(OMTensor **tensors, int64_t count);
-void omTensorListDestroy(OMTensorList *);
-int64_t omTensorListGetSize(const OMTensorList *);
-OMTensor *omTensorListGetOmtByIndex(const OMTensorList *, int64_t index);
-
-enum { NOTHING_TO_RUN = -1, SMALLEST_PAGE = 4096 };
+enum { NOTHING_TO_RUN = -1, NO_RESULT = -1, SMALLEST_PAGE = 4096 };
 
 typedef struct {
   omep_tensor values[SLOT_COUNT + 1];
@@ -29,6 +15,8 @@ typedef struct {
   int64_t shapes[SHAPE_COUNT + 1];
   /* An output may be a view of an earlier one, so all live until the run ends. */
   OMTensorList *results[STAGE_COUNT];
+  call_context context;
+  int64_t context_address;
 } run_state;
 
 /* Stands for the data of an empty tensor. */
@@ -40,10 +28,9 @@ static double memory_bytes(void) {
   return (double)pages * getpagesize();
 }
 
-/* An omep_status, or NOTHING_TO_RUN if every output is empty. om_pyrt's runs call this too. */
-int omep_onnx_mlir_check(int index, const omep_tensor *values, int64_t *sizes, verdict *result) {
-  const stage *own = &stages[index];
-  result->message = 0;
+/* An omep_status, or NOTHING_TO_RUN if every output is empty. */
+static int check_stage(const stage *own, const omep_tensor *values, int64_t *sizes,
+                       verdict *result) {
   int status = own->guard(values, sizes, result), has_work = 0;
   if (status != OMEP_OK) return status;
   const int64_t *size = result->shapes;
@@ -82,46 +69,70 @@ static void leave_one_owner(OMTensorList *outputs) {
     }
 }
 
-/* Whether the outputs are as the guard foresaw them. */
-static int unwrap_outputs(const stage *own, OMTensorList *outputs, omep_tensor *values) {
-  if (omTensorListGetSize(outputs) != own->output_count) return 0;
+/* It leaves a result as it is if it has none to give, and so does Python. */
+static void run_natively(const stage *own, run_state *state, int index, omep_tensor *results) {
+  OMTensorList *inputs = wrap_inputs(own, state->values);
+  if (!inputs) return;
+  OMTensorList *outputs = state->results[index] = own->run(inputs);
+  omTensorListDestroy(inputs);
+  if (!outputs) return;
+  leave_one_owner(outputs);
+  if (omTensorListGetSize(outputs) != own->output_count) return;
   for (int output = 0; output < own->output_count; output++) {
-    OMTensor *tensor = omTensorListGetOmtByIndex(outputs, output);
-    omep_tensor *value = &values[own->outputs[output]];
-    if (omTensorGetRank(tensor) != value->rank) return 0;
-    if (omTensorGetDataType(tensor) != slots[own->outputs[output]].type) return 0;
-    const int64_t *shape = omTensorGetShape(tensor);
-    for (int64_t axis = 0; axis < value->rank; axis++)
-      if (shape[axis] < 0 || (value->shape[axis] >= 0 && value->shape[axis] != shape[axis]))
-        return 0;
-    value->shape = shape;
-    if (element_count(value)) value->data = omTensorGetDataPtr(tensor);
+    const OMTensor *tensor = omTensorListGetOmtByIndex(outputs, output);
+    if (omTensorGetDataType(tensor) == slots[own->outputs[output]].type)
+      results[output] = view_of(tensor);
   }
+}
+
+/* With om_pyrt, Python runs the stages of this thread's runs. */
+typedef void stage_runner(int index, const omep_tensor *values, omep_tensor *results);
+static _Thread_local stage_runner *python_runner;
+void omep_onnx_mlir_set_runner(stage_runner *runner) { python_runner = runner; }
+
+/* Whether the result is as the guard foresaw it. */
+static int take_result(const omep_tensor *result, omep_tensor *value) {
+  if (result->rank != value->rank) return 0;
+  for (int64_t axis = 0; axis < value->rank; axis++) {
+    const int64_t size = result->shape[axis];
+    if (size < 0 || (value->shape[axis] >= 0 && value->shape[axis] != size)) return 0;
+  }
+  value->shape = result->shape;
+  if (element_count(value)) value->data = result->data;
   return 1;
+}
+
+static void take_shapes(int count, const int *places, omep_tensor *values, int64_t **shapes) {
+  for (int i = 0; i < count; i++) {
+    values[places[i]] = (omep_tensor){nothing, *shapes, slots[places[i]].rank};
+    *shapes += slots[places[i]].rank;
+  }
 }
 
 static int run_stage(omep_runtime *runtime, run_state *state, int index, int64_t **shapes) {
   const stage *own = &stages[index];
   verdict result = {*shapes, 0};
-  int status = omep_onnx_mlir_check(index, state->values, state->sizes, &result);
+  int status = check_stage(own, state->values, state->sizes, &result);
   if (status > OMEP_OK) return runtime->fail(runtime, status, result.message);
-  for (int output = 0; output < own->output_count; output++) {
-    int rank = slots[own->outputs[output]].rank;
-    state->values[own->outputs[output]] = (omep_tensor){nothing, *shapes, rank};
-    *shapes += rank;
-  }
+  take_shapes(own->output_count, own->outputs, state->values, shapes);
+  take_shapes(own->blank_count, own->blanks, state->values, shapes);
   if (status == NOTHING_TO_RUN) return OMEP_OK;
 
-  OMTensorList *inputs = wrap_inputs(own, state->values);
-  if (!inputs) return runtime->fail(runtime, OMEP_NO_MEMORY, "no memory for onnx-mlir's inputs");
+  omep_tensor results[own->output_count];
+  for (int output = 0; output < own->output_count; output++) results[output].rank = NO_RESULT;
   openmp_runtime = runtime;
-  OMTensorList *outputs = state->results[index] = own->run(inputs);
+  if (python_runner) python_runner(index, state->values, results);
+  else run_natively(own, state, index, results);
   openmp_runtime = 0;
-  omTensorListDestroy(inputs);
-  if (!outputs) return runtime->fail(runtime, OMEP_FAIL, "onnx-mlir's code rejected its inputs");
-  leave_one_owner(outputs);
-  if (unwrap_outputs(own, outputs, state->values)) return OMEP_OK;
-  return runtime->fail(runtime, OMEP_FAIL, "onnx-mlir's code made an output of the wrong shape");
+  if (state->context.status != OMEP_OK) return state->context.status;
+  for (int output = 0; output < own->output_count; output++) {
+    if (results[output].rank == NO_RESULT)
+      return runtime->fail(runtime, OMEP_FAIL, "onnx-mlir's code rejected its inputs");
+    if (!take_result(&results[output], &state->values[own->outputs[output]]))
+      return runtime->fail(runtime, OMEP_FAIL,
+                           "onnx-mlir's code made an output of the wrong shape");
+  }
+  return OMEP_OK;
 }
 
 /* Inputs are used where they lie, unless they are misaligned even for one element, or a vector
@@ -158,14 +169,20 @@ static int give_outputs(omep_runtime *runtime, const omep_tensor *values) {
 int omep_region_abi(void) { return OMEP_ABI_VERSION; }
 
 int omep_region_prepare(omep_runtime *runtime, const omep_tensor *weights, void **state) {
-  *state = 0;
-  return OMEP_OK;
+  void **states = *state = runtime->keep(runtime, CALL_COUNT * sizeof *states);
+  int status = states ? OMEP_OK : OMEP_NO_MEMORY;
+  for (int index = 0; index < CALL_COUNT && status == OMEP_OK; index++)
+    status = prepare_kernel(runtime, &calls[index], weights, &states[index]);
+  return status;
 }
 
 int omep_region_run(omep_runtime *runtime, const void *prepared, const omep_tensor *inputs) {
   run_state *state = runtime->allocate(runtime, sizeof *state);
   if (!state) return OMEP_NO_MEMORY;
   __builtin_memset(state->results, 0, sizeof state->results);
+  state->context = context_for(runtime, prepared);
+  state->context_address = (int64_t)(uintptr_t)&state->context;
+  state->values[CONTEXT_SLOT] = (omep_tensor){&state->context_address, (const int64_t[]){1}, 1};
   int64_t *shapes = state->shapes;
   int status = take_inputs(runtime, inputs, state->values);
   for (int index = 0; index < STAGE_COUNT && status == OMEP_OK; index++)

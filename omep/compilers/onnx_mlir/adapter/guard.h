@@ -2,10 +2,8 @@
 #ifndef OMEP_ONNX_MLIR_GUARD_H
 #define OMEP_ONNX_MLIR_GUARD_H
 
+#include "om_tensor.h"
 #include "region_abi.h"
-
-typedef struct OMTensor OMTensor;
-typedef struct OMTensorList OMTensorList;
 
 /* ONNX's numbers, which are onnx-mlir's too. */
 enum { TYPE_INT32 = 6, TYPE_INT64 = 7 };
@@ -16,7 +14,7 @@ typedef struct {
 } slot;
 
 typedef struct {
-  /* The sizes of the stage's outputs, one after another; -1 where the data decides. */
+  /* The sizes of the stage's outputs, and then of its blanks; -1 where the data decides. */
   int64_t *shapes;
   /* Why the guard failed. If it passed: why onnx-mlir's code must not run, if so. */
   const char *message;
@@ -25,8 +23,12 @@ typedef struct {
 typedef struct {
   int (*guard)(const omep_tensor *values, int64_t *s, verdict *result);
   OMTensorList *(*run)(OMTensorList *);
-  int input_count, output_count;
-  const int *inputs, *outputs;
+  int input_count;
+  const int *inputs;
+  int output_count;
+  const int *outputs;
+  int blank_count;
+  const int *blanks; /* inputs that only tell a shape, and whose elements nothing reads */
 } stage;
 
 static double memory_bytes(void);
