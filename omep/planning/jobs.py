@@ -106,7 +106,7 @@ class RegionBuilder:
         if self.has_all(jobs):
             return [self._attempt(job) for job in jobs]
         text = f"{doing} {counted(len(jobs), 'region')} with the {self._compiler.name} compiler"
-        with progress(text):
+        with progress(text, logged=True):
             workers = min(len(jobs), usable_cores(), _MOST_WORKERS)
             if workers == 1:
                 return [self._attempt(job) for job in jobs]

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from omep.options import Options
 
 INSTALL_GUIDE = "https://github.com/onnx/onnx-mlir/blob/main/README.md"
 _PROGRAM = "onnx-mlir"
+_VERSION_LINE = re.compile(rf"^.*{_PROGRAM} version", re.MULTILINE)
 _ENGINES = ("docker", "podman")
 _PLACES_IN_FOLDER = (".", "bin", "Release/bin", "Debug/bin")
 _CONTAINER_FOLDER = "/omep"
@@ -65,7 +67,7 @@ def _banner(installation: Installation) -> str:
     except CompileError as error:
         raise _not_found(f"{installation.location} does not run: {error}") from error
     # An engine reports on its pull first.
-    found = re.search(rf"^.*{_PROGRAM} version", banner, re.MULTILINE)
+    found = _VERSION_LINE.search(banner)
     if found is None:
         raise _not_found(f"{installation.location} is not onnx-mlir: it printed {banner[:200]!r}")
     return banner[found.start() :]
@@ -93,14 +95,21 @@ class LocalProgram(Installation):
 class ContainerImage(Installation):
     engine: Path
     image: str
-    #: Inside the image.
-    program: str
+    #: Inside the image. ``None`` is its own entry point if that is onnx-mlir, as IBM's is.
+    program: str | None
 
     @property
     def location(self) -> str:
         return f"{self.image} under {self.engine.name}"
 
     def run(self, arguments: Sequence[str], folder: Path | None, timeout: float) -> str:
+        program = self.program or (None if _enters_compiler(self) else _PROGRAM)
+        return self.enter(program, arguments, folder, timeout)
+
+    def enter(
+        self, program: str | None, arguments: Sequence[str], folder: Path | None, timeout: float
+    ) -> str:
+        """Run the program, or else the image's entry point."""
         name, is_podman = f"omep-{uuid.uuid4().hex}", self.engine.resolve().name == "podman"
         command = [str(self.engine), "run", "--rm", f"--name={name}", "--network=none"]
         if not is_podman:  # Under podman, the container's root is the user already.
@@ -110,7 +119,9 @@ class ContainerImage(Installation):
             source = '"source={}"'.format(str(folder.resolve()).replace('"', '""'))
             mount = f"--mount=type=bind,{source},target={_CONTAINER_FOLDER}"
             command += [mount + ",relabel=private" * is_podman, f"--workdir={_CONTAINER_FOLDER}"]
-        command += [f"--entrypoint={self.program}", self.image, *arguments]
+        if program:
+            command.append(f"--entrypoint={program}")
+        command += [self.image, *arguments]
         # Killing the engine's client leaves the container running.
         removal = [str(self.engine), "rm", "--force", name]
         try:
@@ -122,10 +133,23 @@ class ContainerImage(Installation):
             raise
 
 
+@functools.cache
+def _enters_compiler(image: ContainerImage) -> bool:
+    try:
+        return (
+            _VERSION_LINE.search(image.enter(None, ["--version"], None, _VERSION_SECONDS))
+            is not None
+        )
+    except CompileError:
+        return False
+
+
 def find_onnx_mlir(options: Options) -> Installation:
     """Raises ``CompilerNotFoundError``. It starts nothing, so it cannot tell if the find works."""
+    if sys.platform != "linux":
+        raise _not_found("omep loads onnx-mlir's libraries only on Linux")
     if options.compiler_image:
-        return _find_container(options.compiler_image, options.compiler_path or _PROGRAM)
+        return _find_container(options.compiler_image, options.compiler_path)
     if options.compiler_path:
         given = Path(options.compiler_path).expanduser()
         inside = [given / place / _PROGRAM for place in _PLACES_IN_FOLDER]
@@ -145,7 +169,7 @@ def find_onnx_mlir(options: Options) -> Installation:
     raise _not_found(looked)
 
 
-def _find_container(image: str, program: str) -> Installation:
+def _find_container(image: str, program: str | None) -> Installation:
     if not re.fullmatch(r"\w[\w.:/@+-]*", image):
         raise OptionError(f"compiler_image={image!r} is not the name of an image.")
     for engine in _ENGINES:

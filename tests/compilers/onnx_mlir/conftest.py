@@ -68,7 +68,7 @@ def double(double_object, tmp_path, monkeypatch):
 def doubles(double, monkeypatch):
     """Options under which ONNX Runtime runs each stage, behind omep's guards."""
     monkeypatch.setitem(sys.modules, "om_pyrt", om_pyrt_double)
-    return {**double.options, "runtime": "om_pyrt"}
+    return {**double.options, "runtime": "om_pyrt", "kernels": "onnx-mlir"}
 
 
 @pytest.fixture
@@ -81,18 +81,28 @@ def real():
 
 
 @pytest.fixture
+def real_alone(real):
+    return {**real, "kernels": "onnx-mlir"}
+
+
+@pytest.fixture
 def real_om_pyrt(real):
     pytest.importorskip("om_pyrt", reason="om_pyrt is not installed")
     return {**real, "runtime": "om_pyrt"}
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("real", marks=pytest.mark.onnx_mlir),
-        pytest.param("real_om_pyrt", marks=pytest.mark.onnx_mlir),
-        "doubles",
-    ]
-)
+def _routes(*real):
+    return [*(pytest.param(name, marks=pytest.mark.onnx_mlir) for name in real), "doubles"]
+
+
+@pytest.fixture(params=_routes("real", "real_om_pyrt"))
+def calling_route(request, monkeypatch):
+    """As ``route``, but each calls omep's kernels."""
+    monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")
+    return request.getfixturevalue(request.param) | {"kernels": "omep"}
+
+
+@pytest.fixture(params=_routes("real", "real_alone", "real_om_pyrt"))
 def route(request, monkeypatch):
     """Provider options for each way of running a region. Reading past an input crashes."""
     monkeypatch.setenv("_OMEP_GUARD_PAGES", "end")

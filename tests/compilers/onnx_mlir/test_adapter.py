@@ -9,7 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.support import compiled_session, model, node, random
 
-RETURN_NULL, WRONG_SHAPE, TWO_OWNERS = 1, 2, 3
+RETURN_NULL, WRONG_SHAPE, TWO_OWNERS, AS_CLANG = 1, 2, 3, 4
 
 
 class Loaded:
@@ -74,3 +74,10 @@ def test_parallel_loops_are_shared_among_the_sessions_threads(double, threads):
             np.testing.assert_array_equal(y, -x)
     loaded.run(random(100))
     assert loaded.variable("members").value == threads
+
+
+def test_parallel_loops_may_have_many_captures_and_nest(double):
+    loaded, x = Loaded(double, threads=3), random(22)
+    loaded.variable("mode").value = AS_CLANG
+    np.testing.assert_array_equal(loaded.run(x)[0], -x)
+    assert loaded.variable("members").value == 3

@@ -31,8 +31,8 @@ def test_the_table_can_be_rechecked():
 
 
 def test_a_model_compiled_ahead_runs_without_the_compiler(tmp_path, monkeypatch):
-    nodes = [node("ArgMax", "x", "best"), node("Gather", "x best", "y")]
-    source, feed = model(nodes, {"x": ["n", 3]}, "y"), {"x": random(5, 3)}
+    nodes = [node("MatMul", "x w", "h"), node("ArgMax", "h", "best"), node("Gather", "h best", "y")]
+    source, feed = model(nodes, {"x": ["n", 3]}, "y", {"w": random(3, 40)}), {"x": random(5, 3)}
     onnx.save(source, tmp_path / "model.onnx")
     arguments = [tmp_path / "model.onnx", "-o", tmp_path / "ahead.onnx", "--compiler=onnx-mlir"]
     python("-m", "omep", "compile", *arguments)
@@ -41,4 +41,5 @@ def test_a_model_compiled_ahead_runs_without_the_compiler(tmp_path, monkeypatch)
     options = {"trust_compiled_model": 1, "cache_dir": tmp_path / "other"}
     session = compiled_session(tmp_path / "ahead.onnx", **options)
     assert [region.compiler for region in session.report().regions] == ["onnx-mlir"]
+    assert session.report().regions[0].details["called_nodes"] == {"MatMul": 1}
     assert_same_outputs(session.run(None, feed), ort_session(source).run(None, feed))

@@ -136,12 +136,22 @@ def use_engine(double, monkeypatch, name):
 def test_a_container_sees_one_folder_and_no_network(double, monkeypatch, engine):
     session = assert_matches_ort(NEGATE, FEED, **use_engine(double, monkeypatch, engine))
     assert session.report().regions[0].details["version"] == "onnx-mlir version 0.0-double"
-    version, compiling = double.calls(".engine")
+    _, version, compiling = double.calls(".engine")
     for call, mounts in ((version, 0), (compiling, 1)):
         own = call[: call.index("example/image:1")]
         assert {"--rm", "--network=none", "--entrypoint=onnx-mlir"} < set(own)
         assert sum(word.startswith(("--mount", "-v", "--volume")) for word in own) == mounts
         assert (f"--user={os.getuid()}:{os.getgid()}" in own) == (engine == "docker")
+
+
+@pytest.mark.parametrize(("entry_point", "is_used"), [("wrapper", True), ("/bin/echo", False)])
+def test_an_images_entry_point_is_used_if_it_is_the_compiler(
+    double, monkeypatch, entry_point, is_used
+):
+    double.path.with_name("wrapper").symlink_to(double.path)
+    monkeypatch.setenv("DOUBLE_ENTRY_POINT", entry_point)
+    assert_matches_ort(NEGATE, FEED, **use_engine(double, monkeypatch, "docker"))
+    assert ("--entrypoint=onnx-mlir" not in double.calls(".engine")[-1]) == is_used
 
 
 def test_a_container_that_runs_out_of_time_is_removed(double, monkeypatch):

@@ -1,4 +1,4 @@
-"""MiniLM and ResNet-50 on the real compiler. Each takes about a minute to compile."""
+"""MiniLM and ResNet-50 on the real compiler."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
     return Path(os.environ.get("OMEP_MODELS") or tmp_path_factory.mktemp("models"))
 
 
-@pytest.mark.parametrize("route", ["real", "real_om_pyrt"], indirect=True)
+@pytest.mark.parametrize("route", ["real", "real_alone", "real_om_pyrt"], indirect=True)
 @pytest.mark.parametrize("rows", ["minilm minilm-short", "resnet50"])
 def test_the_whole_model_gives_orts_answers(route, folder, rows):
     rows = [ROWS[name] for name in rows.split()]

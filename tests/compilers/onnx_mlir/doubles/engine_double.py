@@ -17,5 +17,7 @@ if arguments[0] == "run":
         mount = dict(field.split("=", 1) for field in next(csv.reader([flags["--mount"]])))
         assert mount["target"] == flags["--workdir"]
         os.chdir(mount["source"])
-    program = Path(os.environ["DOUBLE_IMAGE"]) / flags["--entrypoint"]
+    if not (entry := flags.get("--entrypoint", os.environ.get("DOUBLE_ENTRY_POINT"))):
+        sys.exit("the image has no entry point")
+    program = Path(os.environ["DOUBLE_IMAGE"]) / entry
     os.execv(program, [program, *arguments[image + 1 :]])

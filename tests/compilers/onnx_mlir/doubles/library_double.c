@@ -4,7 +4,7 @@
 
 typedef struct {
   void *data;
-  int64_t shape[1], rank, owning;
+  int64_t shape[8], rank, owning;
   int type;
 } OMTensor;
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
 } OMTensorList;
 
 /* What tests set and read. */
-enum { BEHAVE, RETURN_NULL, WRONG_SHAPE, TWO_OWNERS };
+enum { BEHAVE, RETURN_NULL, WRONG_SHAPE, TWO_OWNERS, AS_CLANG };
 int double_mode;
 _Atomic int double_live_blocks, double_calls, double_members;
 void *double_last_input;
@@ -51,7 +51,11 @@ OMTensor *omTensorListGetOmtByIndex(const OMTensorList *list, int64_t i) {
   return list->tensors[i];
 }
 
-void __kmpc_fork_call(void *, int32_t, void (*)(int32_t *, int32_t *, void *), ...);
+void __kmpc_fork_call(void *, int32_t, void (*)(), ...);
+void __kmpc_serialized_parallel(void *, int32_t);
+void __kmpc_end_serialized_parallel(void *, int32_t);
+void __kmpc_for_static_init_4(void *, int32_t, int32_t, int32_t *, int32_t *, int32_t *, int32_t *,
+                              int32_t, int32_t);
 void __kmpc_for_static_init_8u(void *, int32_t, int32_t, int32_t *, uint64_t *, uint64_t *,
                                int64_t *, int64_t, int64_t);
 
@@ -67,6 +71,25 @@ static void negate_share(int32_t *thread, int32_t *bound, void *captures) {
   double_members++;
 }
 
+/* As clang compiles NNPA's runtime: an argument for each capture, counters of 32 bits, and loops
+ * within loops, of which the inner one's `if` clause is false. */
+static void negate_columns(int32_t *thread, int32_t *bound, float *x, float *y) {
+  int32_t lower = 0, upper = 1, stride, is_last;
+  __kmpc_for_static_init_4(0, *thread, 34, &is_last, &lower, &upper, &stride, 1, 1);
+  for (int32_t i = lower; i <= upper; i++) y[i] -= x[i];
+}
+static void negate_rows(int32_t *thread, int32_t *bound, float *x, void *a, void *b, void *c,
+                        void *d, void *e, void *f, int64_t *count, float *y) {
+  int32_t lower = 0, upper = *count / 2 - 1, stride, is_last;
+  __kmpc_for_static_init_4(0, *thread, 34, &is_last, &lower, &upper, &stride, 1, 1);
+  for (int32_t row = lower; row <= upper; row++) {
+    __kmpc_serialized_parallel(0, *thread);
+    negate_columns(thread, bound, x + 2 * row, y + 2 * row);
+    __kmpc_end_serialized_parallel(0, *thread);
+  }
+  double_members++;
+}
+
 OMTensorList *double_entry(OMTensorList *inputs) {
   OMTensor *x = inputs->tensors[0], *outputs[2];
   double_calls++, double_members = 0, double_last_input = x->data;
@@ -77,7 +100,9 @@ OMTensorList *double_entry(OMTensorList *inputs) {
     outputs[i] = omTensorCreate(data, x->shape, 1, x->type);
     outputs[i]->owning = 1;
   }
-  __kmpc_fork_call(0, 1, negate_share, (OMTensor *[]){x, outputs[0]});
+  if (double_mode == AS_CLANG)
+    __kmpc_fork_call(0, 9, negate_rows, x->data, x, x, x, x, x, x, x->shape, data);
+  else __kmpc_fork_call(0, 1, negate_share, (OMTensor *[]){x, outputs[0]});
   outputs[0]->shape[0] -= double_mode == WRONG_SHAPE;
   return omTensorListCreate(outputs, count);
 }
