@@ -49,3 +49,15 @@ def test_progress_shows_on_a_terminal_and_clears_its_line(monkeypatch):
             time.sleep(0.001)
     assert "omep: inner" in terminal.getvalue()
     assert not terminal.getvalue().rstrip("\r").rpartition("\r")[2].replace("\x1b[A", "").strip()
+
+
+def test_long_work_says_so_in_a_log(monkeypatch):
+    log = io.StringIO()
+    monkeypatch.setattr(sys, "stderr", log)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0.001)
+    with progress.progress("timing"), progress.progress("compiling", logged=True):
+        deadline = time.monotonic() + 60
+        while not log.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    assert log.getvalue().startswith("omep: still compiling (")
+    assert "timing" not in log.getvalue()

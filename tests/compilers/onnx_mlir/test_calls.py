@@ -9,6 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from omep.compilers.select import select_compiler
 from omep.errors import OptionError
+from omep.native.cpu import Cpu
 from omep.options import parse_options
 from tests.support import (
     assert_matches_ort,
@@ -170,8 +171,7 @@ def test_the_report_says_who_did_what(doubles):
 @pytest.mark.parametrize(
     ("options", "environment", "calls_out"),
     [
-        ({}, {"OMEP_CPU": "sse2"}, True),
-        ({}, {"OMEP_CPU": "portable"}, False),
+        ({}, {}, True),
         ({"kernels": "onnx-mlir"}, {}, False),
         ({"compile_options": "--maccel=NNPA"}, {}, False),
         ({"compile_options": "-maccel NNPA"}, {}, False),
@@ -191,6 +191,15 @@ def test_auto_calls_out_where_omep_has_kernels(
 
     assert identity(kernels="omep") != identity(kernels="onnx-mlir")
     assert identity() == identity(kernels="omep" if calls_out else "onnx-mlir")
+
+
+def test_auto_leaves_other_architectures_to_onnx_mlir(double, monkeypatch):
+    monkeypatch.setattr("omep.compilers.onnx_mlir.compiler.host_cpu", lambda: Cpu("s390x"))
+    auto, alone = (
+        select_compiler(parse_options(double.options | {"kernels": kernels})).identity()
+        for kernels in ("auto", "onnx-mlir")
+    )
+    assert auto == alone
 
 
 def test_onnx_mlirs_kernels_need_onnx_mlir():

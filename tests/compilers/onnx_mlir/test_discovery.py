@@ -136,7 +136,7 @@ def use_engine(double, monkeypatch, name):
 def test_a_container_sees_one_folder_and_no_network(double, monkeypatch, engine):
     session = assert_matches_ort(NEGATE, FEED, **use_engine(double, monkeypatch, engine))
     assert session.report().regions[0].details["version"] == "onnx-mlir version 0.0-double"
-    _, version, compiling = double.calls(".engine")
+    *_, version, compiling = double.calls(".engine")
     for call, mounts in ((version, 0), (compiling, 1)):
         own = call[: call.index("example/image:1")]
         assert {"--rm", "--network=none", "--entrypoint=onnx-mlir"} < set(own)

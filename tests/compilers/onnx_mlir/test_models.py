@@ -180,3 +180,51 @@ def test_om_pyrt_gives_the_same_bits(real, real_om_pyrt):
     source, feed = dense(random(24, 24)), {"x": random(70, 24)}
     native, hosted = (compiled_session(source, **o).run(None, feed) for o in (real, real_om_pyrt))
     np.testing.assert_array_equal(native, hosted)
+
+
+def test_a_shape_may_pass_through_int32_as_tensorflow_exports_it(route):
+    nodes = [
+        *(node("Shape", "x", "sizes"), node("Cast", "sizes", "narrow", to=6)),
+        node("Slice", "narrow zero one", "rows"),
+        *(
+            node("Concat", "rows rest", "target32", axis=0),
+            node("Cast", "target32", "target", to=7),
+        ),
+        *(node("Tanh", "x", "a"), node("Reshape", "a target", "b"), node("Abs", "b", "y")),
+    ]
+    constants = {"zero": int64(0), "one": int64(1), "rest": np.array([2, 3], np.int32)}
+    source = model(nodes, {"x": ["n", 6]}, "y", constants)
+    feeds = [{"x": random(rows, 6)} for rows in (1, 4)]
+    assert_matches_ort(source, feeds, compile_timeout=60, optimize=False, **route)
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Sub"])
+def test_adding_one_is_not_taken_for_adding_a_row(route, op_type):
+    nodes = [
+        *(
+            node("Tanh", "x", "a"),
+            node(op_type, "a one", "b"),
+            node("Concat", "a row", "c", axis=0),
+        ),
+        *(node("Shape", "b", "b_shape"), node("Shape", "c", "c_shape")),
+        *(node("Expand", "row b_shape", "y"), node("Expand", "row c_shape", "z")),
+        node("Mul", "b b", "squares"),
+        node("Shape", "a", "rows", end=1),
+        *(node("Add", "rows more", "longer"), node("Concat", "longer six", "grown", axis=0)),
+        *(node("Expand", "row grown", "d"), node("Shape", "d", "d_shape")),
+        node("Expand", "row d_shape", "e"),
+    ]
+    constants = {"one": np.float32(1 if op_type == "Add" else -1), "row": random(1, 6)}
+    constants |= {"more": int64(1), "six": int64(6)}
+    source = model(nodes, {"x": ["n", 6]}, "c d e y z squares", constants)
+    assert_matches_ort(source, {"x": random(4, 6)}, optimize=False, **route)
+
+
+def test_a_constant_with_more_axes_does_not_mix_up_the_sizes(route):
+    nodes = [
+        *(node("Tanh", "x", "a"), node("Add", "a bias", "b"), node("Abs", "a", "c")),
+        *(node("Shape", "b", "b_shape"), node("Expand", "bias b_shape", "y")),
+        *(node("Shape", "c", "c_shape"), node("Expand", "bias c_shape", "z")),
+    ]
+    source = model(nodes, {"x": ["n", "m"]}, "b c y z", {"bias": random(3, 1, 1) / 9})
+    assert_matches_ort(source, {"x": random(4, 6)}, optimize=False, **route)

@@ -57,25 +57,43 @@ def _apply(site: Site, dtype: DType | None = None) -> StagedValue:
     return site.follow(result, on_sizes, *site.present)
 
 
+def _hidden(site: Site, sizes: StagedValue) -> StagedValue:
+    """The same integers, from a node that onnx-mlir's analysis of sizes does not see through."""
+    result = Site(site.program, "Max", [sizes, site.literal(-(2**63))]).output(sizes.shape)
+    result.elements = sizes.elements
+    return result
+
+
 @takes("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh", FLOATS)
 @takes("Ceil Floor Round Erf Exp Log Sqrt Reciprocal", FLOATS)
 @takes("Elu Gelu HardSwish LeakyRelu Mish Selu Sigmoid", FLOATS)
 @takes("Softsign ThresholdedRelu Shrink", FLOATS)
 @takes("Abs Neg", FLOATS | SIGNED)
-@takes("Add Mul", FLOATS | SIGNED)
+@takes("Mul", FLOATS | SIGNED)
 @takes("Not And Or Xor", BOOL)
 @takes("BitwiseNot BitwiseAnd BitwiseOr BitwiseXor", SIGNED)
 def plain(site: Site) -> StagedValue:
     return _apply(site)
 
 
-@takes("Sub", FLOATS | SIGNED)
-def subtract(site: Site) -> StagedValue:
-    if site[1].mean_of is site[0]:
+@takes("Add Sub", FLOATS | SIGNED)
+def add(site: Site) -> StagedValue:
+    """onnx-mlir's analysis takes ``x + 1`` to be one longer than ``x``, along the same axis.
+
+    It would equate that size with any that really is one longer. So it must see none of those, here
+    or in a Concat, and the axes must line up.
+    """
+    if site.op_type == "Sub" and site[1].mean_of is site[0]:
         # onnx-mlir would see a spelled-out LayerNormalization here, and put its own in its place.
         # After this equal sum, it fuses only the stable rest.
         return site.emit("Add", site[0], site.emit("Neg", site[1]))
-    return _apply(site)
+    rank = max(site[0].rank, site[1].rank)
+    for position, value in enumerate(site.present):
+        if value.rank < rank and site.program.static_shape(value) is None:
+            site[position] = site.emit("Unsqueeze", value, site.literal(range(rank - value.rank)))
+    result = _apply(site)
+    is_size = result.elements is not None and result.constant is None
+    return _hidden(site, result) if is_size else result
 
 
 @takes("Celu HardSigmoid", FLOATS)
@@ -199,6 +217,10 @@ def cast(site: Site) -> StagedValue:
         x = site.emit("Cast", x, to=DType[DType(target).name.removeprefix("U")].value)
     site.op_type, site.inputs, site.attributes = "Cast", [x], {"to": target}
     result = site.output(x.shape, DType(target))
+    if target == DType.INT64 and x.constant is None and site.program.is_trackable(result):
+        # onnx-mlir's analysis of sizes never ends if a Cast gives it a shape, as in models from
+        # TensorFlow.
+        result = _hidden(site, result)
 
     def convert(size: Size) -> Size:
         if target == DType.BOOL:

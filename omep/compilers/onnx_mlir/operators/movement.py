@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from omep.compilers.onnx_mlir.guard import at_most, step_count
+from omep.compilers.onnx_mlir.guard import at_most, from_c, step_count
 from omep.compilers.onnx_mlir.program import StagedValue
 from omep.compilers.onnx_mlir.site import ANY, INDICES, NUMBERS, Site, refuse_if, takes
 from omep.graph import symbolic as sym
@@ -131,6 +131,10 @@ def concatenate(site: Site) -> StagedValue:
                 shape[i] = shape[i] + size
             else:
                 shape[i] = guard.require_equal(shape[i], size, "the inputs differ in shape")
+    if not isinstance(guard.resolve(shape[axis]), int):
+        # An empty input of a dynamic size hides by how much the result is longer: see Add.
+        empty = [*shape[:axis], from_c("0"), *shape[axis + 1 :]]
+        site.inputs.append(site.program.blank(site[0].dtype, empty))
     return site.follow(site.output(shape), lambda *a: np.concatenate(a, axis), *site.present)
 
 
@@ -203,6 +207,9 @@ def take_slice(site: Site) -> StagedValue:
 def expand(site: Site) -> StagedValue:
     targets = [_natural(site, size, "a size") for size in site.sizes(1, "shape")]
     shape = site.broadcast([site[0].shape, targets])
+    if missing := len(shape) - len(targets):
+        # onnx-mlir's analysis of sizes lines a shorter target up with the first axes.
+        site[1] = site.emit("Concat", site.literal([1] * missing), site[1], axis=0)
     return _moved(
         site, shape, lambda a: np.broadcast_to(a, [site.static(n, "size") for n in shape])
     )
