@@ -15,6 +15,7 @@ OPTIONS = {
     "compiler_path": (None, ""),
     "compiler_image": (None, ""),
     "compile_options": (None, ""),
+    "kernels": ("auto", "auto omep onnx-mlir"),
     "placement": ("auto", "auto all"),
     "exclude_ops": (frozenset(), ""),
     "on_error": ("fallback", "fallback raise"),
@@ -38,7 +39,8 @@ FLAGS = {
     "verify": f"{INPUTS} -o --output {EVERY_OPTION}",
     "tune": f"{INPUTS} --seconds --tolerance {COMPILER} --precision --winograd",
     "compile": f"-o --output --cpu --target --external-data --no-external-data --json {COMPILER} "
-    "--compiler --dump-dir --exclude-ops --on-error --placement --precision --padding --winograd",
+    "--compiler --dump-dir --exclude-ops --on-error --placement --precision --padding --winograd "
+    "--kernels",
     "library": "-o --output --target --json",
     "run": f"-m {EVERY_OPTION}",
     "cache": "--all --json --cache-dir",
