@@ -1,10 +1,15 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
 
+from omep.errors import CompiledModelError
 from omep.native.cpu import host_cpu, named_cpu
+from omep.native.platform.targets import Platform
 from tests import support
 from tests.provider import models
+from tests.session.genai_folder import write_folder
 from tests.support import node, random
 
 FLAGS = ("--placement", "all", "--compiler", "embedded")
@@ -80,6 +85,58 @@ def test_bodies_are_compiled_even_where_their_names_are_alike(omep, weights):
         )
 
 
+@pytest.mark.parametrize("size", [33, 4097])
+def test_four_bit_weights_are_saved_as_bytes(omep, tmp_path, size):
+    """The larger goes to the file of external data."""
+    nodes = [node("DequantizeLinear", "nibbles scale", "bias"), node("Add", "x bias", "y")]
+    model = support.model(nodes, {"x": [size]}, {"y": [size]}, {"scale": np.float32(0.5)}, opset=21)
+    values = [i % 13 for i in range(size)]
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("nibbles", onnx.TensorProto.UINT4, [size], values)
+    )
+    onnx.save(model, "in.onnx")
+    assert omep("compile", "in.onnx", "-o", "out.onnx", "--external-data", *FLAGS).status == 0
+    feed = {"x": random(size)}
+    wanted = support.ort_session(model).run(None, feed)
+    support.assert_same_outputs(opened("out.onnx").run(None, feed), wanted)
+    with pytest.raises(CompiledModelError, match="cannot save the uint4 weight 'nibbles'"):
+        support.provider_session(tmp_path / "in.onnx", config={"ep.context_enable": "1"})
+
+
+def test_each_target_has_code_for_its_own_cpus(omep):
+    foreign = "windows-x86_64" if Platform.host().system != "windows" else "linux-x86_64"
+    onnx.save(support.model([node("Neg", "x", "y")], {"x": [2]}, {"y": [2]}), "in.onnx")
+    flags = "--target", foreign, "--cpu", "portable", "--on-error", "raise", *FLAGS
+    both = omep("compile", "in.onnx", "-o", "both.onnx", "--target", "host", "--json", *flags)
+    assert both.json["targets"] == [Platform.host().name, foreign]
+    assert opened("both.onnx").run(None, {"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+    # Release 0.1 would take any code for Linux's, unless the format stops it.
+    (context,) = (
+        a.s for a in onnx.load("both.onnx").graph.node[0].attribute if "context" in a.name
+    )
+    assert b'"format": 2' in context
+    assert omep("compile", "in.onnx", "-o", "one.onnx", *flags).status == 0
+    with pytest.raises(CompiledModelError, match=f"it needs {foreign}"):
+        opened("one.onnx")
+
+
+def test_a_folder_of_genai_becomes_a_folder_and_replaces_nothing(omep, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    (write_folder(source) / "tokenizer.json").write_text("{}")
+    before = {path: path.read_bytes() for path in source.iterdir()}
+    assert omep("compile", source, "-o", "out", *FLAGS).status == 0
+    names = {"genai_config.json", "model.onnx", "model.onnx.data", "tokenizer.json"}
+    assert files(tmp_path / "out") == names
+    decoder = json.loads((tmp_path / "out" / "genai_config.json").read_text())["model"]["decoder"]
+    assert decoder["session_options"] == {"provider_options": [{support.PROVIDER: {}}]}
+    assert opened("out/model.onnx").report().regions
+    for output, cause in (("out", "exists already"), ("in", "exists already"), ("in/x", "inside")):
+        outcome = omep("compile", source, "-o", output, *FLAGS)
+        assert (outcome.status, cause in outcome.err) == (2, True)
+    assert {path: path.read_bytes() for path in source.iterdir()} == before
+    assert files(tmp_path) == {"in", "out"}
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -88,6 +145,8 @@ def test_bodies_are_compiled_even_where_their_names_are_alike(omep, weights):
         (["notes.txt", "-o", "out.onnx"], "not an ONNX model"),
         (["model.onnx", "-o", "no/out.onnx"], "no folder"),
         (["model.onnx", "-o", "out.onnx", "--cpu", "avx3"], "Did you mean"),
+        (["model.onnx", "-o", "out.onnx", "--target", "beos-x86_64"], "No target is named"),
+        (["model.onnx", "-o", "out.onnx", "--target=macos-arm64", "--cpu=avx2"], "is no CPU of"),
     ],
 )
 def test_bad_input_is_one_line_and_leaves_nothing(omep, tmp_path, words, cause):

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from omep.graph.model import DType
 from omep.options import PROVIDER_NAME
-from omep.provider.epcontext.writer import ContextNode
+from omep.provider.epcontext.writer import BYTES_SUFFIX, ContextNode
 
 _COMPATIBILITY_KEY = f"ep_compatibility_info.{PROVIDER_NAME}"
 
@@ -52,6 +53,7 @@ def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode], compatibilit
     if contexts and all(opset.domain != "com.microsoft" for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     made = [_node(context, index) for index, context in enumerate(contexts)]
+    taken = {name for context in contexts for name in context.inputs}
     graphs = list(_graphs(model.graph))
     for graph in graphs:
         body_name = None if graph is graphs[-1] else graph.name
@@ -62,6 +64,8 @@ def splice(model: onnx.ModelProto, contexts: Sequence[ContextNode], compatibilit
         del graph.node[:]
         graph.node.extend(nodes)
         _declare(graph, [context for context, _ in pairs])
+        twinned = [tensor for tensor in graph.initializer if tensor.name + BYTES_SUFFIX in taken]
+        graph.initializer.extend(map(_as_bytes, twinned))
         _drop_unused(graph)
 
 
@@ -76,6 +80,22 @@ def declare_outputs(path: Path, contexts: Sequence[ContextNode]) -> None:
             file.write(
                 onnx.ModelProto(graph=onnx.GraphProto(value_info=missing)).SerializeToString()
             )
+
+
+def _as_bytes(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """In a file of external data, the twin lies where the tensor does."""
+    shape = DType(tensor.data_type).array_shape(tensor.dims)
+    twin = onnx.TensorProto(
+        name=tensor.name + BYTES_SUFFIX, data_type=onnx.TensorProto.UINT8, dims=shape
+    )
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        twin.data_location = tensor.data_location
+        twin.external_data.extend(tensor.external_data)
+    else:
+        twin.raw_data = (
+            tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+        )
+    return twin
 
 
 def _copy(node: onnx.NodeProto) -> onnx.NodeProto:

@@ -16,7 +16,7 @@ from typing import Any
 from omep._version import __version__
 from omep.errors import CompiledModelError, OptionError
 from omep.files import replacing
-from omep.graph.model import Graph, TensorType
+from omep.graph.model import DType, Graph, TensorType
 from omep.hashing import digest
 from omep.native.cpu import Cpu, host_cpu, named_cpu
 from omep.native.platform.targets import Platform
@@ -31,6 +31,9 @@ from omep.provider.graph_reader import Offer
 from omep.report import RegionReport
 
 SIDECAR_SUFFIX = ".omep"
+#: An EPContext node takes no weight whose elements share bytes, so it takes a twin of uint8 with
+#: this after its name. A library is never told its weights' types.
+BYTES_SUFFIX = ".omep_bytes"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class ContextWriter:
     def __init__(self, config: Mapping[str, str], options: Options) -> None:
         self._options = options
         self._embed = config.get("ep.context_embed_mode", "0") == "1"
+        self._ort_saves = config.get("ep.context_enable") == "1"
         self._output = config.get("ep.context_file_path", "")
         self._cpus = list(dict.fromkeys(map(_cpu_named, config.get(CPUS_KEY, "host").split(","))))
         self.compatibility = compatibility_of(self._cpus)
@@ -125,7 +129,17 @@ class ContextWriter:
             "nodes": [(node.name, node.op_type) for node in report.nodes],
             "variants": variants,
         }
-        return entry, list(weights)
+        return entry, self._weight_names(graph, list(weights))
+
+    def _weight_names(self, graph: Graph, weights: Sequence[str]) -> list[str]:
+        twins = [name for name in weights if graph.types[name].dtype.is_packed]
+        if twins and self._ort_saves:
+            label = graph.types[twins[0]].dtype.label
+            raise CompiledModelError(
+                f"ONNX Runtime cannot save the {label} weight {twins[0]!r} with compiled code, "
+                "though `omep compile` can"
+            )
+        return [name + BYTES_SUFFIX if name in twins else name for name in weights]
 
     def _build_for(self, cpu: Cpu, planned: PlannedRegion) -> PlannedRegion:
         if planned.manifest.compiler != "embedded":
@@ -159,7 +173,8 @@ def _cpu_named(text: str) -> Cpu:
 
 
 def _weight_type(graph: Graph, name: str) -> tuple[int, tuple[int, ...]]:
-    return int(graph.types[name].dtype), graph.constants[name].shape
+    dtype = graph.types[name].dtype
+    return int(DType.UINT8 if dtype.is_packed else dtype), graph.constants[name].shape
 
 
 def _signature(graph: Graph) -> object:

@@ -110,7 +110,6 @@ typedef const char *text;
   F(369, void, ReleaseExternalInitializerInfo, (ort_object))                                   \
   F(370, const path_char *, ExternalInitializerInfo_GetFilePath, (ort_object))                 \
   F(371, int64_t, ExternalInitializerInfo_GetFileOffset, (ort_object))                         \
-  F(372, size_t, ExternalInitializerInfo_GetByteSize, (ort_object))                            \
   F(378, ort_status, GetTensorData, (ort_object, const void **))                               \
   F(379, ort_status, GetSessionOptionsConfigEntries, (ort_object, ort_object *))               \
   F(390, bool, TensorTypeAndShape_HasShape, (ort_object))                                      \

@@ -135,31 +135,15 @@ static void map_weight(opening *o, ort_object info, node_value *value) {
   ort.ReleaseExternalInitializerInfo(place);
 }
 
-/* Sets the size from the type and the shape. Elements that share bytes are held as those bytes. */
-static bool measure_weight(opening *o, node_value *value) {
-  const int bits = element_bits(value->type);
-  const size_t count = tensor_bytes(value->shape, value->rank, 1);
-  if (!bits || count > LARGEST_REQUEST) return false;
-  value->bytes.size = (count * bits + 7) / 8;
-  if (bits >= 8) return true;
-  int64_t *flat = temporary(o, 1, sizeof(int64_t));
-  if (flat) *flat = value->bytes.size, value->shape = flat, value->rank = 1;
-  return flat;
-}
-
 static void describe_weight(opening *o, ort_object info, ort_object declared, node_value *value) {
   ort_object tensor = NULL;
-  const void *data = NULL;
-  size_t size = 0;
   int type = 0;
   if (known(ort.ValueInfo_GetInitializerValue(info, &tensor)) && tensor) {
-    if (!known(ort.GetTensorElementTypeAndShapeDataReference(tensor, &type, &value->shape,
-                                                             &value->rank)) ||
-        !known(ort.GetTensorSizeInBytes(tensor, &size)) || !known(ort.GetTensorData(tensor, &data)))
-      return;
+    value->is_constant = known(ort.GetTensorElementTypeAndShapeDataReference(
+                             tensor, &type, &value->shape, &value->rank)) &&
+                         known(ort.GetTensorSizeInBytes(tensor, &value->bytes.size)) &&
+                         known(ort.GetTensorData(tensor, (const void **)&value->bytes.data));
     value->type = type;
-    value->bytes.data = data;
-    value->is_constant = measure_weight(o, value) && value->bytes.size == size;
     if (value->is_constant) map_weight(o, info, value);
     return;
   }
@@ -168,9 +152,10 @@ static void describe_weight(opening *o, ort_object info, ort_object declared, no
       !known(ort.GetDimensionsCount(declared, &value->rank)))
     return;
   int64_t *shape = temporary(o, value->rank, sizeof(int64_t));
+  if (!shape || !known(ort.GetDimensions(declared, shape, value->rank))) return;
   value->shape = shape;
-  if (shape && known(ort.GetDimensions(declared, shape, value->rank)) && measure_weight(o, value))
-    map_weight(o, info, value);
+  value->bytes.size = tensor_bytes(shape, value->rank, bytes_of_type(value->type));
+  map_weight(o, info, value);
 }
 
 /* What cannot be learnt is left as zeros, which the reader refuses. */

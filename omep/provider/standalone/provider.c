@@ -47,8 +47,6 @@ static int64_t position_of(text name, const ort_object *infos, size_t count) {
   return -1;
 }
 
-static size_t held_bytes(int64_t type) { return (element_bits(type) + 7) / 8; }
-
 /* ONNX Runtime orders the fused node's inputs and outputs its own way. */
 static bool connect_ports(opening *o, region *r, const context_node *node, ort_object fused) {
   size_t given = 0, wanted = 0;
@@ -57,13 +55,13 @@ static bool connect_ports(opening *o, region *r, const context_node *node, ort_o
   if (!inputs || !outputs) return false;
   for (size_t i = 0; i < r->input_count; i++) {
     const node_value *value = &node->inputs[i];
-    r->inputs[i] = (port){position_of(value->name, inputs, given), held_bytes(value->type)};
+    r->inputs[i] = (port){position_of(value->name, inputs, given), bytes_of_type(value->type)};
     if (r->inputs[i].position < 0)
       return DAMAGED(o->why, "'%s' was an input when it was compiled", value->name);
   }
   for (size_t i = 0; i < r->output_count; i++) {
     const node_value *value = &node->outputs[i];
-    r->outputs[i] = (port){position_of(value->name, outputs, wanted), held_bytes(value->type)};
+    r->outputs[i] = (port){position_of(value->name, outputs, wanted), bytes_of_type(value->type)};
   }
   return true;
 }

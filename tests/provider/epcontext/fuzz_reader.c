@@ -10,11 +10,11 @@ enum { ARCHIVE, INDEX, COMPATIBILITY, FILE_NAME, KINDS };
 
 /* The node of test_fuzzing.py. */
 static const uint8_t zeros[300];
-static const int64_t matrix[] = {25, 3}, packed[] = {5};
+static const int64_t matrix[] = {25, 3}, row[] = {5};
 static const node_value inputs[] = {
     {"ids", 7},
     {"w", 1, true, matrix, 2, {zeros, 300}},
-    {"nibbles", 21, true, packed, 1, {zeros, 5}},
+    {"bytes", 2, true, row, 1, {zeros, 5}},
 };
 static const node_value outputs[] = {{"y", 1}};
 

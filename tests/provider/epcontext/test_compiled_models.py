@@ -153,17 +153,17 @@ def point_outside_its_folder(model):
     attribute(model, "ep_cache_context").s = b"../other.omep"
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        flip_a_byte_of_code,
-        flip_a_bit_of_a_weight,
-        truncate,
-        shrink_a_weight,
-        retype_an_input,
-        point_outside_its_folder,
-    ],
+DAMAGE = (
+    flip_a_byte_of_code,
+    flip_a_bit_of_a_weight,
+    truncate,
+    shrink_a_weight,
+    retype_an_input,
+    point_outside_its_folder,
 )
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_model_is_refused(tmp_path, damage):
     model = onnx.load(write(tmp_path))
     damage(model)

@@ -40,7 +40,7 @@ def seeds():
     entry = {
         "inputs": [7],
         "outputs": [1],
-        "weights": [[1, [25, 3]], [21, [5]]],
+        "weights": [[1, [25, 3]], [2, [5]]],
         "checksums": [weight_checksum(np.zeros(size, np.uint8)) for size in (300, 5)],
         "nodes": [["a\n", "Add"]],
         "variants": [{"cpu": "aarch64+neon"}, {"cpu": "x86_64+avx2", **variant}],

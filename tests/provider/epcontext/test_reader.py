@@ -71,8 +71,8 @@ def test_checksums_are_xxh3_at_every_length(shim):
             read(shim, [data[:size]], checked=[data[1 : 1 + size]])
 
 
-def test_every_element_type_is_known(shim):
-    for dtype in set(DType) - {DType.STRING}:
+def test_every_element_type_of_a_node_is_read(shim):
+    for dtype in map(DType, (*range(1, 8), *range(9, 14), 16)):
         assert read(shim, [np.zeros(3, dtype.numpy)]).weights[0].dtype == dtype.numpy
 
 

@@ -100,6 +100,8 @@ static void *load_all_from_temporary_folder(library_file *files, size_t count, s
 static void *system_load_with_companions(library_file *files, size_t count, size_t first,
                                          char *error, size_t room) {
   expose_runtime_libraries();
+  *error = 0;
   void *library = load_all_from_memory(files, count, first, error, room);
+  if (!library) after_first_cause(&error, &room);
   return library ? library : load_all_from_temporary_folder(files, count, first, error, room);
 }

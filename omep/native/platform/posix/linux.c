@@ -27,6 +27,14 @@ static void *load_from_memory(const void *bytes, size_t size, char *error, size_
   return library;
 }
 
+/* Either way of loading may be the one that names the true cause, so both are told. */
+static void after_first_cause(char **error, size_t *room) {
+  size_t used = strlen(*error);
+  if (!used || *room - used < 64) return;
+  used += snprintf(*error + used, *room - used, "; and from a temporary file: ");
+  *error += used, *room -= used;
+}
+
 /* A region links nothing, and finds these in the process. */
 static void expose_runtime_libraries(void) {
   dlopen("libm.so.6", RTLD_LAZY | RTLD_GLOBAL);
@@ -35,7 +43,9 @@ static void expose_runtime_libraries(void) {
 
 void *system_load_library(const void *bytes, size_t size, char *error, size_t room) {
   expose_runtime_libraries();
+  *error = 0;
   void *library = load_from_memory(bytes, size, error, room);
+  if (!library) after_first_cause(&error, &room);
   return library ? library : load_from_temporary_file(bytes, size, error, room);
 }
 

@@ -2,53 +2,28 @@
  * node's types and weights are those that it was compiled with. epcontext/reader.py declares the
  * same structs. */
 
-/* ONNX's element types, by their numbers. */
+/* The element types that an EPContext node can have, by ONNX's numbers. */
 static const struct {
   const char *name;
-  int bits;
+  size_t bytes;
 } ELEMENT_TYPES[] = {
-    {"undefined", 0},
-    {"float32", 32},
-    {"uint8", 8},
-    {"int8", 8},
-    {"uint16", 16},
-    {"int16", 16},
-    {"int32", 32},
-    {"int64", 64},
-    {"string", 0},
-    {"bool", 8},
-    {"float16", 16},
-    {"float64", 64},
-    {"uint32", 32},
-    {"uint64", 64},
-    {"complex64", 64},
-    {"complex128", 128},
-    {"bfloat16", 16},
-    {"float8_e4m3fn", 8},
-    {"float8_e4m3fnuz", 8},
-    {"float8_e5m2", 8},
-    {"float8_e5m2fnuz", 8},
-    {"uint4", 4},
-    {"int4", 4},
-    {"float4_e2m1", 4},
-    {"float8_e8m0fnu", 8},
-    {"uint2", 2},
-    {"int2", 2},
-    {"float6_e2m3", 6},
-    {"float6_e3m2", 6},
+    [1] = {"float32", 4},   [2] = {"uint8", 1},    [3] = {"int8", 1},    [4] = {"uint16", 2},
+    [5] = {"int16", 2},     [6] = {"int32", 4},    [7] = {"int64", 8},   [9] = {"bool", 1},
+    [10] = {"float16", 2},  [11] = {"float64", 8}, [12] = {"uint32", 4}, [13] = {"uint64", 8},
+    [16] = {"bfloat16", 2},
 };
 
-/* Zero for a type that no region takes. */
-static int element_bits(int64_t type) {
-  return (uint64_t)type < sizeof ELEMENT_TYPES / sizeof *ELEMENT_TYPES ? ELEMENT_TYPES[type].bits
-                                                                       : 0;
+/* Zero for any other type. */
+static size_t bytes_of_type(int64_t type) {
+  const size_t count = sizeof ELEMENT_TYPES / sizeof *ELEMENT_TYPES;
+  return (uint64_t)type < count ? ELEMENT_TYPES[type].bytes : 0;
 }
 
 /* An input or an output of the node. */
 typedef struct {
   const char *name;
   int64_t type;
-  /* The rest is for a constant. If its elements share bytes, its shape is the count of those. */
+  /* The rest is for a constant. */
   bool is_constant;
   const int64_t *shape;
   size_t rank;
@@ -187,7 +162,7 @@ static const json *best_variant(model_reader *r, const json *entry) {
 }
 
 static bool is_element_type(int64_t type, refusal *why) {
-  return element_bits(type) || DAMAGED(why, "its index has an unknown element type");
+  return bytes_of_type(type) || DAMAGED(why, "its index has an unknown element type");
 }
 
 /* The library trusts its types, so an edited model must not change them. */
