@@ -45,6 +45,20 @@ def resnet50(path):
     _export(model, lambda m, x: m(x).logits, inputs, ["logits"], path)
 
 
+def mobilenet(path):
+    """The architecture with seeded weights, normalized over a batch of noise."""
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    inputs = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+    _export(model, lambda m, x: m(x).logits, inputs, ["logits"], path)
+
+
 def reranker(path):
     repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)

@@ -76,6 +76,10 @@ SOURCES = {
     "distilgpt2": _exported("distilgpt2"),
     "distilgpt2-step": _exported("decoder_step", "distilbert/distilgpt2"),
     "resnet50": _exported("resnet50"),
+    "resnet50-qdq": _variant("static_qdq", "resnet50"),
+    "resnet50-uint8": _variant("static_uint8", "resnet50"),
+    "mobilenet": _exported("mobilenet"),
+    "mobilenet-uint8": _variant("static_uint8", "mobilenet"),
     "piper": _from_hub(
         "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     ),
@@ -158,6 +162,9 @@ def _noise(name, *shape):
     return lambda rng: {name: _normal(rng, *shape)}
 
 
+_IMAGE = _noise("pixel_values", 1, 3, 224, 224)
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -217,7 +224,10 @@ ROWS = {
         ),
         Row("distilgpt2", "distilgpt2 1×128", "distilgpt2", lambda rng: _tokens(rng, 1, 128)),
         Row("distilgpt2-step", "distilgpt2, one token", "distilgpt2-step", _one_token),
-        Row("resnet50", "ResNet-50", "resnet50", _noise("pixel_values", 1, 3, 224, 224)),
+        Row("resnet50", "ResNet-50", "resnet50", _IMAGE),
+        Row("resnet50-qdq", "ResNet-50, static QDQ", "resnet50-qdq", _IMAGE, "resnet50"),
+        Row("resnet50-uint8", "ResNet-50, QOperator", "resnet50-uint8", _IMAGE, "resnet50"),
+        Row("mobilenet-uint8", "MobileNetV2, QOperator", "mobilenet-uint8", _IMAGE, "mobilenet"),
         Row("piper", "Piper, 100 phonemes", "piper", _phonemes),
         Row("ocr-detector", "RapidOCR detector 640×640", "ocr-detector", _page),
         Row("silero-vad", "Silero VAD, one chunk", "silero-vad", _chunk),

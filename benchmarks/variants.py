@@ -2,8 +2,15 @@
 
 import logging
 
+import numpy as np
 import onnx
-from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    QuantFormat,
+    QuantType,
+    quantize_dynamic,
+    quantize_static,
+)
 
 
 def four_bit(source, path):
@@ -34,3 +41,24 @@ def eight_bit(source, path):
     # ONNX's shape inference does not know the fused operators.
     extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(source, path, weight_type=QuantType.QInt8, extra_options=extra)
+
+
+class _NoiseImages(CalibrationDataReader):
+    """Like the benchmark's own input."""
+
+    def __init__(self):
+        self._images = iter(np.random.default_rng(1).standard_normal((4, 1, 3, 224, 224), "f4"))
+
+    def get_next(self):
+        image = next(self._images, None)
+        return None if image is None else {"pixel_values": image}
+
+
+def static_qdq(source, path):
+    """The tool's default format and types: QDQ, with int8 for activations and weights."""
+    quantize_static(source, path, _NoiseImages(), per_channel=True)
+
+
+def static_uint8(source, path):
+    form = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    quantize_static(source, path, _NoiseImages(), per_channel=True, **form)
