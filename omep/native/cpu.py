@@ -86,6 +86,8 @@ NAMED_CPUS = {
     "avx512-bf16": Cpu("x86_64", _AVX512 | {"avx512vnni", "avx512bf16"}),
     "neon": Cpu("aarch64", frozenset({"neon"})),
     "neon-dotprod": Cpu("aarch64", frozenset({"neon", "dotprod"})),
+    "neon-i8mm": Cpu("aarch64", frozenset({"neon", "dotprod", "i8mm"})),
+    "neon-bf16": Cpu("aarch64", frozenset({"neon", "dotprod", "i8mm", "bf16"})),
 }
 #: As compilers and the kernel call them.
 _OTHER_NAMES = {
@@ -97,6 +99,7 @@ _OTHER_NAMES = {
     "aarch64": "neon",
     "arm64": "neon",
     "dotprod": "neon-dotprod",
+    "i8mm": "neon-i8mm",
 }
 
 

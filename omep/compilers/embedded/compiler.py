@@ -18,7 +18,7 @@ from omep.native.cpu import Cpu, host_cpu
 from omep.options import Options
 
 #: What a CPU must have for each lower precision.
-_NEEDED = {"bf16": "AVX-512 BF16", "int8": "AVX2"}
+_NEEDED = {"bf16": "AVX-512 BF16 or Arm's bf16", "int8": "AVX2 or Arm's dotprod"}
 
 
 class EmbeddedCompiler(KernelCompiler):

@@ -56,18 +56,33 @@ class Target:
     @property
     def has_byte_dots(self) -> bool:
         """Whether one instruction sums four products of bytes exactly."""
-        return (
-            self.is_native
-            and ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.cpu.features
-        )
+        feature = {4: "dotprod", 8: "avxvnni", 16: "avx512vnni"}[self.lanes]
+        return self.is_native and feature in self.cpu.features
+
+    @property
+    def has_arm_dots(self) -> bool:
+        """Whether that instruction is Arm's, which takes signed bytes on both sides."""
+        return self.has_byte_dots and self.cpu.arch == "aarch64"
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether there is any instruction for it, exact or not."""
+        return self.has_avx2 or self.has_byte_dots
+
+    @property
+    def step_bytes(self) -> int:
+        """Along K, in a GEMM of narrow elements. Arm's matrix instructions take two words."""
+        return 8 if self.has_arm_dots and "i8mm" in self.cpu.features else 4
 
     @property
     def multiplies_in_bf16(self) -> bool:
-        return self.precision == "bf16" and self.is_native and "avx512bf16" in self.cpu.features
+        on_arm = self.step_bytes == 8 and "bf16" in self.cpu.features
+        on_x86 = self.is_native and "avx512bf16" in self.cpu.features
+        return self.precision == "bf16" and (on_arm or on_x86)
 
     @property
     def multiplies_in_int8(self) -> bool:
-        return self.precision == "int8" and "avx2" in self.cpu.features
+        return self.precision == "int8" and ("avx2" in self.cpu.features or self.has_arm_dots)
 
     @property
     def uses_amx(self) -> bool:

@@ -26,15 +26,28 @@ def neon_runner(tmp_path_factory):
     return emulation.build_runner(tmp_path_factory.mktemp("neon"))
 
 
-@pytest.fixture(params=["16x32", "8x16", "4x32", "portable", "neon"])
-def machine(request, monkeypatch):
-    """Makes sessions: with the lanes and registers of some CPU, or with its very instructions."""
+@pytest.fixture
+def on_arm(request):
+    """Makes sessions that run under emulation, for a named CPU."""
     emulated = []
+
+    def make(proto, cpu="neon", **options):
+        runner = request.getfixturevalue("neon_runner")
+        emulated.append(emulation.NeonSession(runner, proto, cpu, **options))
+        return emulated[-1]
+
+    yield make
+    for session in emulated:
+        session.close()
+
+
+@pytest.fixture(params=["16x32", "8x16", "4x32", "portable", "neon"])
+def machine(request, monkeypatch, on_arm):
+    """Makes sessions: with the lanes and registers of some CPU, or with its very instructions."""
 
     def make(proto, **options):
         if request.param == "neon":
-            emulated.append(emulation.NeonSession(request.getfixturevalue("neon_runner"), proto))
-            return emulated[-1]
+            return on_arm(proto)
         if request.param == "portable":
             monkeypatch.setenv("OMEP_CPU", "portable")
             # The other machines watch the ends of the tensors.
@@ -43,6 +56,4 @@ def machine(request, monkeypatch):
         with trial((("geometry", request.param),)):
             return on_this_cpu(proto, **options)
 
-    yield make
-    for session in emulated:
-        session.close()
+    return make

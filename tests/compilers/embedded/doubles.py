@@ -43,5 +43,9 @@ def saturating_avx2():
         yield
 
 
+@contextlib.contextmanager
 def vnni_double():
-    return extra_flags(*_including("vnni_double.h"))
+    """The kernels that are selected for VNNI, in their form for it."""
+    with extra_flags(*_including("vnni_double.h")) as patch:
+        patch.setattr(Target, "has_byte_dots", property(lambda target: target.lanes > 4))
+        yield

@@ -15,6 +15,13 @@ from omep.native.toolchain import compile_object
 from omep.options import parse_options
 
 _ROOT = Path("/usr/aarch64-linux-gnu")
+#: For each named CPU, a core that has its instructions. The first two lack those of the next.
+CORES = {
+    "neon": "cortex-a72",
+    "neon-dotprod": "neoverse-n1",
+    "neon-i8mm": "max",
+    "neon-bf16": "max",
+}
 MISSING = (
     None
     if shutil.which("qemu-aarch64") and (_ROOT / "lib" / "crt1.o").exists()
@@ -33,9 +40,9 @@ def build_runner(folder):
     return runner
 
 
-def compile_for(cpu, proto, folder):
+def compile_for(cpu, proto, folder, **options):
     """The whole model as one region: its graph, its types and its manifest."""
-    graph, compiler = from_model(proto), EmbeddedCompiler(parse_options({}), named_cpu(cpu))
+    graph, compiler = from_model(proto), EmbeddedCompiler(parse_options(options), named_cpu(cpu))
     survey = compiler.survey(graph)
     assert not survey.refusals
     return graph, survey.types, compiler.compile(graph, folder, 600)
@@ -44,11 +51,12 @@ def compile_for(cpu, proto, folder):
 class NeonSession:
     """As much of a session as the tests use."""
 
-    def __init__(self, runner, proto):
+    def __init__(self, runner, proto, cpu="neon", **options):
         folder = Path(tempfile.mkdtemp(dir=runner.parent))
-        self._graph, types, manifest = compile_for("neon", proto, folder)
+        self._graph, types, manifest = compile_for(cpu, proto, folder, **options)
+        self.kernels = manifest.details["kernels"]
         self._dtypes = [types[name].dtype.numpy for name in self._graph.outputs]
-        command = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", _ROOT, runner]
+        command = ["qemu-aarch64", "-cpu", CORES[cpu], "-L", _ROOT, runner]
         self._process = subprocess.Popen(
             [*command, folder / manifest.library], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )

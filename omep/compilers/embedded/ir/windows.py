@@ -120,7 +120,7 @@ class Conv(WindowStep):
 
     #: Of the static shape (groups, columns, channels, height, width). A column is a filter.
     weights: Tensor
-    #: For floats: one for each filter.
+    #: One for each filter, of the target's type.
     bias: Tensor | None = None
     #: For bytes: the int32 zero points, one for the images and one for each filter.
     zero: Tensor | None = None

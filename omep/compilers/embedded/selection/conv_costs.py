@@ -7,6 +7,7 @@ than the step: a ConvTranspose may become several ``Conv`` steps.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from omep.compilers.embedded.builder import Builder, storing_cost
@@ -286,11 +287,19 @@ def ort_pool_cycles(target: Target, windows: Windows, rank: int) -> float:
     return math.prod(rows) * (width * (windows.taps * 0.8 + 4) / lanes + 15)
 
 
-def qlinear_gain(target: Target, dtype: DType, outputs: Size, count: int, depth: int) -> float:
-    """Microseconds, beside the GEMM's. ORT goes from bytes to bytes, with no im2col."""
-    if target.has_byte_dots or not (target.is_native and target.lanes == 8):
-        # Only on plain AVX2 is omep known to be faster.
-        return sym.hint(outputs) * (-1e-3 - depth * 3e-6)
-    per_term = 6e-7 if min(count, depth) >= _BOUNDED else -1e-6
-    # ORT runs some operators on signed bytes in float32.
-    return sym.hint(outputs) * (depth * per_term - (6e-4 if dtype == DType.UINT8 else 2e-4))
+def qlinear_gain(target: Target, dtype: DType, groups: int, shape: Sequence[int]) -> float:
+    """Microseconds for each output of a quantized layer, beside its kernel's gain.
+
+    The shape is that of the weights. The figures are from AVX2, and stand in for other CPUs too.
+    """
+    count, channels, depth = shape[0], shape[1], math.prod(shape[1:])
+    # Lowering counts on sparing a store of the results, but ORT goes from bytes to bytes too,
+    # except that on x86 it runs some layers of signed bytes in float32.
+    gain = -2e-4 if dtype == DType.INT8 and target.has_avx2 else -5e-4
+    if target.has_avx2 and not target.has_byte_dots and min(count // groups, depth) >= _BOUNDED:
+        gain += depth * 6e-7
+    if groups == 1 and channels % 4 == count % 8 == 0 and count >= 16:
+        # ORT's own kernel for such layers quantizes the sums while they are in registers.
+        return gain - 7e-5
+    has_own_kernel = groups == count and channels == 1 and groups % 16 == 0
+    return gain + (1e-4 if has_own_kernel else 5e-4)

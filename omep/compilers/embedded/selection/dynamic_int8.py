@@ -18,7 +18,6 @@ from omep.compilers.embedded.ir.windows import Conv
 from omep.compilers.embedded.kernels.gemm.calls import Gemm
 from omep.compilers.embedded.kernels.nbits.calls import QuantizeWeights
 from omep.compilers.embedded.selection.conv_costs import GroupCosts, microseconds, winograd_tile
-from omep.compilers.embedded.selection.integer_conv import im2col
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.nbits_gemm import quantized_rows
 from omep.compilers.embedded.selection.packing import (
@@ -27,6 +26,7 @@ from omep.compilers.embedded.selection.packing import (
     has_constant_matrix,
     packed_panels,
 )
+from omep.compilers.embedded.selection.window_rows import im2col
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 

@@ -31,9 +31,9 @@ from omep.compilers.embedded.selection.conv_costs import (
     winograd_tile,
 )
 from omep.compilers.embedded.selection.float_gemm import bf16_bits, bf16_gemm
-from omep.compilers.embedded.selection.integer_conv import im2col
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.narrow_conv import channels_last
+from omep.compilers.embedded.selection.window_rows import im2col
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 

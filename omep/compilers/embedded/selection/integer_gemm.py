@@ -5,7 +5,8 @@ Neighbours along K share a 32-bit word, which the GEMM driver moves exactly as i
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, field, replace
 
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
@@ -13,6 +14,7 @@ from omep.compilers.embedded.ir.calls import Epilogue, Out
 from omep.compilers.embedded.ir.expr import Expr, Tile
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor, empty
+from omep.compilers.embedded.ir.windows import Windows
 from omep.compilers.embedded.kernels.gemm.calls import Gemm
 from omep.compilers.embedded.kernels.qgemm.calls import (
     GROUP,
@@ -24,8 +26,16 @@ from omep.compilers.embedded.kernels.qgemm.calls import (
 )
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.packing import packed_words, rows_of_words
+from omep.compilers.embedded.selection.window_rows import (
+    can_read_in_place,
+    im2col,
+    over_windows,
+    padded_windows,
+    taps_of,
+)
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
+from omep.graph.symbolic import Size
 
 _BYTES = (DType.UINT8, DType.INT8)
 #: Microseconds for a multiply-add: saved where there is an instruction for it, else lost.
@@ -35,8 +45,21 @@ _LEAST_BOUNDED_SIDE = 128
 _NO_ZERO = constant(DType.INT32, 0)
 
 
+@dataclass(frozen=True, eq=False)
+class ConvMatMul(MatMul):
+    """A convolution as a matmul: ``a`` is its images, and a row is a window, by tap and channel."""
+
+    windows: Windows = field(kw_only=True)
+    #: An int32 for each column.
+    bias: Tensor | None = field(kw_only=True)
+
+
+def gain_of(b: Builder, multiplications: Size) -> float:
+    return sym.hint(multiplications) * (_GAIN if b.target.multiplies_bytes else -_LOSS)
+
+
 def _gain(b: Builder, step: MatMul) -> float:
-    return sym.hint(step.multiplications) * (_GAIN if b.target.has_avx2 else -_LOSS)
+    return gain_of(b, step.multiplications)
 
 
 def _zero(zero: Tensor | None) -> Expr:
@@ -47,15 +70,60 @@ def _wide(x: Tensor) -> Tensor:
     return Tensor(x.shape, cast(x.expr, DType.INT32))
 
 
+def _windows(step: MatMul) -> Windows | None:
+    """Those of a convolution, unless each is just a row of ``a``."""
+    if not isinstance(step, ConvMatMul):
+        return None
+    windows = step.windows
+    is_pointwise = windows.taps == 1 and windows.y.stride == windows.x.stride == 1
+    return None if is_pointwise and set(windows.padding()) == {(0, 0)} else windows
+
+
+def _gemm(
+    b: Builder,
+    file: str,
+    step: MatMul,
+    a: Tensor,
+    fill: Expr,
+    packed: Tensor,
+    may_point: bool = True,
+) -> Gemm:
+    """``a`` takes the place of the step's own. A convolution pads it with the fill."""
+    if windows := _windows(step):
+        windows, padding = replace(windows, images=a), Tensor((), cast(fill, a.dtype))
+        if may_point and can_read_in_place(b, windows):
+            padded = padded_windows(b, windows, padding)
+            gemm = Gemm.packed(file, step.target, padded.images, packed, hands_over=True)
+            return over_windows(b, gemm, padded)
+        a = im2col(b, windows, padding)
+    return Gemm.packed(file, step.target, b.once(rows_of_words, a), packed, hands_over=True)
+
+
+def _with_terms(b: Builder, gemm: Gemm, step: MatMul, terms: list[Expr]) -> Gemm:
+    """With an epilogue that takes these off the sums, and adds a convolution's bias."""
+    rows = step.windows.positions if isinstance(step, ConvMatMul) else step.a.shape[:-1]
+    result = Tensor((*rows, step.b.values.shape[1]), Tile(DType.INT32))
+    shared = [term for term in terms if term.axes <= {len(rows)}]
+    if isinstance(step, ConvMatMul) and step.bias is not None:
+        shared.append(compute("neg", step.bias.permuted([None, None, None, 0]).expr))
+    if shared:
+        # What all rows share is stored, so that the epilogue has one load for it.
+        total = functools.reduce(functools.partial(compute, "add"), shared)
+        result = result.map("sub", b.in_memory(result.part(total)).expr)
+    for term in terms:
+        result = result if term in shared else result.map("sub", term)
+    return replace(gemm, epilogue=Epilogue.of(result)) if result.expr.children else gemm
+
+
 def _as_int16(b: Builder, step: MatMul) -> None:
     """Widened with the zero points taken off, which is exact for any types of byte."""
     centred = _wide(step.a).map("sub", _zero(step.a_zero))
-    a = rows_of_words(b, Tensor(centred.shape, cast(centred.expr, DType.INT16)))
+    a = Tensor(centred.shape, cast(centred.expr, DType.INT16))
     weights = packed_words(b, _wide(step.b.values).map("sub", _zero(step.b.zero)), 16)
-    b.emit(Gemm.packed("qgemm/s16_gemm.c", step.target, a, weights, hands_over=True))
+    b.emit(_with_terms(b, _gemm(b, "qgemm/s16_gemm.c", step, a, _NO_ZERO, weights), step, []))
 
 
-def _retyped(values: Tensor, zero: Expr, dtype: DType) -> tuple[Tensor, Expr]:
+def retyped(values: Tensor, zero: Expr, dtype: DType) -> tuple[Tensor, Expr]:
     """The same numbers, in the other type of byte."""
     if values.dtype == dtype:
         return values, zero
@@ -67,11 +135,16 @@ def _column_sums(b: Builder, weights: Tensor) -> Tensor:
     return b.dense(b.reduce("add", weights, [0]))
 
 
-def _row_sums(b: Builder, centred: Tensor) -> Tensor:
-    return b.dense(b.reduce("add", centred, [centred.rank - 1]))
+def _row_sums(b: Builder, centred: Tensor, windows: Windows | None) -> Tensor:
+    sums = b.reduce("add", centred, [centred.rank - 1])
+    if windows is None:
+        return b.dense(sums)
+    taps = taps_of(padded_windows(b, replace(windows, images=sums)))
+    return b.dense(b.reduce("add", taps, [3, 4]).permuted([0, 1, 2, 5]))
 
 
 def _row_lengths(b: Builder, a: Tensor, zero: Tensor) -> Tensor:
+    a = b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1]))
     words = sym.floordiv(a.shape[1], 4)
     lengths = empty(DType.UINT16, (a.shape[0], sym.ceildiv(words, SEGMENT), LENGTHS))
     b.emit(RowLengths(a, a.shape[0], words, zero, Out(lengths)))
@@ -89,25 +162,27 @@ def _bounded(b: Builder, gemm: Gemm, zero: Tensor, sums: Tensor) -> BoundedGemm:
 
 def _as_bytes(b: Builder, step: MatMul, is_bounded: bool = False) -> None:
     """The instruction multiplies the raw bytes, so an epilogue takes the zero points off."""
-    a, a_zero = _retyped(step.a, _zero(step.a_zero), DType.UINT8)
-    values, b_zero = _retyped(step.b.values, _zero(step.b.zero), DType.INT8)
-    a, weights, rank = b.dense(a), _wide(values), a.rank
-    rows, packed = b.once(rows_of_words, a), packed_words(b, weights, 8)
-    gemm = Gemm.packed("qgemm/u8s8_gemm.c", step.target, rows, packed, hands_over=True)
+    on_arm = b.target.has_arm_dots
+    a, a_zero = retyped(step.a, _zero(step.a_zero), DType.INT8 if on_arm else DType.UINT8)
+    values, b_zero = retyped(step.b.values, _zero(step.b.zero), DType.INT8)
+    weights, rank = _wide(values), a.rank
+    if b_zero is not _NO_ZERO:
+        a = b.dense(a)
+    file = "qgemm/s8s8_gemm.c" if on_arm else "qgemm/u8s8_gemm.c"
+    # The lengths of a window are its pixels' only if each of those is whole segments.
+    may_point = not is_bounded or sym.hint(a.shape[-1]) % (4 * SEGMENT) == 0
+    gemm = _gemm(b, file, step, a, a_zero, packed_words(b, weights, 8), may_point)
 
     def over_result(row: Expr) -> Expr:
         return Tensor(values.shape, row).permuted([*[None] * (rank - 1), 1]).expr
 
-    result = Tensor((*a.shape[:-1], values.shape[1]), Tile(DType.INT32))
+    terms = []
     if a_zero is not _NO_ZERO and not is_bounded:
-        offset = compute("mul", a_zero, over_result(b.once(_column_sums, weights).expr))
-        # A term that all rows share is stored, so that the epilogue has one load for it.
-        result = result.map("sub", offset if a_zero.axes else b.in_memory(result.part(offset)).expr)
+        terms.append(compute("mul", a_zero, over_result(b.once(_column_sums, weights).expr)))
     if b_zero is not _NO_ZERO:
-        sums = b.once(_row_sums, _wide(a).map("sub", a_zero))
-        result = result.map("sub", compute("mul", sums.expr, over_result(b_zero)))
-    if result.expr.children:
-        gemm = replace(gemm, epilogue=Epilogue.of(result))
+        sums = b.once(_row_sums, _wide(a).map("sub", a_zero), _windows(step))
+        terms.append(compute("mul", sums.expr, over_result(b_zero)))
+    gemm = _with_terms(b, gemm, step, terms)
     if is_bounded:
         b.emit(
             _bounded(b, gemm, Tensor(a.shape, a_zero).permuted([]), b.once(_column_sums, weights))

@@ -26,3 +26,8 @@ class Kernel(Generic[Runs]):
     #: The microseconds that it saves over ORT at typical sizes; negative if it is slower.
     gain: Callable[[Builder, Runs], float]
     applies: Callable[[Builder, Runs], bool] = lambda b, step: True
+
+    def fits(self, b: Builder, step: Step) -> bool:
+        first, second = step.operand_types()
+        is_typed = first in self.a and second in self.b
+        return isinstance(step, self.step) and is_typed and self.applies(b, step)

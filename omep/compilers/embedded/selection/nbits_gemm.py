@@ -79,7 +79,7 @@ ROWS = (
         applies=lambda b, step: step.may_quantize or b.target.multiplies_in_int8,
         emit=_in_int8,
         gain=lambda b, step: (
-            sym.hint(step.multiplications) * (_GAIN if b.target.has_avx2 else -_LOSS)
+            sym.hint(step.multiplications) * (_GAIN if b.target.multiplies_bytes else -_LOSS)
         ),
     ),
     Kernel(

@@ -67,25 +67,39 @@ def packed_panels(b: Builder, matrix: Tensor, panel: int | None = None) -> Tenso
     return b.once(_pack, matrix, panel or b.target.panel)
 
 
-def _spare(depth: Size, bits: int) -> Size:
-    return sym.ceildiv(depth, 32 // bits) * (32 // bits) - depth
+def _spare(b: Builder, depth: Size, bits: int) -> Size:
+    step = b.target.step_bytes * 8 // bits
+    return sym.ceildiv(depth, step) * step - depth
 
 
 def rows_of_words(b: Builder, a: Tensor) -> Tensor:
-    """A narrow A as a dense matrix, with zeros that fill up each row's last 32-bit word."""
-    a = b.padded(a, [*[(0, 0)] * (a.rank - 1), (0, _spare(a.shape[-1], a.dtype.bits))])
+    """A narrow A as a dense matrix, with zeros that fill up each row's last step."""
+    a = b.padded(a, [*[(0, 0)] * (a.rank - 1), (0, _spare(b, a.shape[-1], a.dtype.bits))])
     return b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1]))
 
 
-def packed_words(b: Builder, matrix: Tensor, bits: int) -> Tensor:
-    """Packs a B of integers that fit so many bits. Neighbours along K share a word."""
-    matrix, group = Tensor(matrix.shape, cast(matrix.expr, DType.INT32)), 32 // bits
-    if (spare := _spare(matrix.shape[0], bits)) != 0:
-        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
-    words = sym.floordiv(matrix.shape[0], group)
+def joined_in_words(values: Tensor, bits: int) -> Tensor:
+    """Neighbours along the first axis share a word. They are int32 that fit so many bits."""
+    group = 32 // bits
+    words = sym.floordiv(values.shape[0], group)
     parts = (
-        matrix.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits)
+        values.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits)
         for i in range(group)
     )
     joined = functools.reduce(functools.partial(compute, "or"), (part.expr for part in parts))
-    return packed_panels(b, Tensor((words, matrix.shape[1]), joined))
+    return Tensor((words, *values.shape[1:]), joined)
+
+
+def _packed_in_pairs(b: Builder, words: Tensor) -> Tensor:
+    steps, n = sym.floordiv(words.shape[0], 2), words.shape[1]
+    pairs = words.restrided((steps, n, 2), lambda old: (2 * old[0], old[1], old[0]))
+    return packed_panels(b, b.reshape(pairs, (steps, 2 * n)), 2 * b.target.panel)
+
+
+def packed_words(b: Builder, matrix: Tensor, bits: int) -> Tensor:
+    """Packs a B of integers that fit so many bits. Neighbours along K share a step."""
+    matrix = Tensor(matrix.shape, cast(matrix.expr, DType.INT32))
+    if (spare := _spare(b, matrix.shape[0], bits)) != 0:
+        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
+    words = joined_in_words(matrix, bits)
+    return b.once(_packed_in_pairs, words) if b.target.step_bytes == 8 else packed_panels(b, words)

@@ -37,11 +37,10 @@ SELECTED = tuple({kernel.step for kernel in KERNEL_TABLE})
 
 
 def select(b: Builder, step: Step) -> Kernel[Any]:
-    first, second = step.operand_types()
     for kernel in KERNEL_TABLE:
-        fits = isinstance(step, kernel.step) and first in kernel.a and second in kernel.b
-        if fits and kernel.applies(b, step):
+        if kernel.fits(b, step):
             return kernel
+    first, second = step.operand_types()
     raise UnsupportedError(f"no kernel takes {first.label} with {second.label}")
 
 

@@ -13,6 +13,7 @@ from omep.compilers.embedded.ir.calls import (
     Macros,
     MatrixCall,
     Out,
+    Struct,
 )
 from omep.compilers.embedded.ir.tensor import Tensor, view
 from omep.compilers.embedded.kernels.headers import constants_of
@@ -20,6 +21,7 @@ from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 NARROW_VECTORS = constants_of("gemm/narrow_gemm.h")["NARROW_VECTORS"]
+MOST_GATHERED = constants_of("gemm/gemm.h")["MOST_GATHERED"]
 
 
 def _unit_strides(matrices: Tensor) -> tuple[Size, Size]:
@@ -48,6 +50,15 @@ class Pack(Call):
         return cls(Out(packed), matrix, *_unit_strides(matrix), *matrix.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class GemmWindows(Struct):
+    pixels: Batch
+    runs: int
+    run_bytes: int
+    offsets: tuple[Size, ...]
+    is_gathered: bool
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gemm(MatrixCall):
     """A call of any function that takes an ``omep_gemm_args``."""
@@ -63,6 +74,7 @@ class Gemm(MatrixCall):
     a: Tensor
     a_batch: Batch
     lda: Size
+    windows: GemmWindows | None = None
     b: Tensor
     b_batch: Batch | None = None
     b_stride_k: Size | None = None

@@ -64,28 +64,72 @@ void omep_gemm_in_blocks(omep_runtime *rt, omep_gemm_plan plan, int64_t column_u
   omep_parallel(rt, method, &plan, work.units, work.cycles);
 }
 
+/* In moves of a constant size, the last of which overlaps the one before. */
+INLINE void copy_run(void *to, const void *from, int64_t bytes, int move) {
+  ROLLED for (int64_t i = 0; i < bytes - move; i += move) __builtin_memcpy(to + i, from + i, move);
+  __builtin_memcpy(to + bytes - move, from + bytes - move, move);
+}
+
+INLINE void gather_windows(void *to, int64_t lda, const void *images, const omep_tile_windows *tile,
+                           int64_t rows, int64_t bytes, int move) {
+  ROLLED for (int64_t row = 0; row < rows; row++, to += lda) {
+    ROLLED for (int64_t run = 0; run < tile->runs; run++) {
+      copy_run(to + run * bytes, images + tile->rows[row] + tile->offsets[run], bytes, move);
+    }
+  }
+}
+
+/* As omep_gemm_rows' call of the microkernel. `operands->a` is the images. */
+static __attribute__((noinline)) void multiply_windows(const omep_gemm_format *format,
+                                                       omep_operands operands, int64_t rows,
+                                                       int64_t columns) {
+  const omep_gemm_windows *w = format->windows;
+  const int64_t last = w->pixels.rank - 1, width = w->pixels.sizes[last], bytes = w->run_bytes;
+  const int64_t step = w->pixels.strides[last];
+  omep_tile_windows tile = {.offsets = w->offsets, w->runs, bytes / format->a_step};
+  ROLLED for (int64_t i = 0, x = operands.row % width; i < rows; i++, x++) {
+    if (x == width) x = 0;
+    tile.rows[i] = i && x ? tile.rows[i - 1] + step : batch_offset(&w->pixels, operands.row + i);
+  }
+  if (!w->is_gathered) {
+    operands.windows = &tile, operands.lda = step, operands.a_next = tile.rows[rows - 1] + step;
+    return format->microkernel(&operands, rows, columns);
+  }
+  uint8_t copy[TILE_ROWS * MOST_GATHERED] ALIGNED;
+  const int64_t lda = operands.k * format->a_step;
+  ASSERT(lda <= MOST_GATHERED);
+  /* Whatever fills up the last step meets weights of 0. */
+  if (bytes >= 16) gather_windows(copy, lda, operands.a, &tile, rows, bytes, 16);
+  else if (bytes >= 8) gather_windows(copy, lda, operands.a, &tile, rows, bytes, 8);
+  else gather_windows(copy, lda, operands.a, &tile, rows, bytes, 1);
+  operands.a = copy, operands.lda = lda, operands.a_next = 0;
+  format->microkernel(&operands, rows, columns);
+}
+
 void omep_gemm_rows(omep_gemm_format format, omep_operands operands, const omep_gemm_block *block,
                     int64_t prefetch_bytes, const omep_loop *epilogue) {
   const int64_t prefetches = max_size(operands.k * format.a_step / WORD / STEPS_PER_PREFETCH, 1);
   const int64_t tiles = ceil_div(block->rows, TILE_ROWS);
   operands.prefetch_step = min_size(ceil_div(prefetch_bytes, tiles * prefetches), 64);
-  /* Without C, each tile's results take the place of the last one's. */
-  const int64_t most_waiting = block->c ? EPILOGUE_ELEMENTS / block->columns : 0;
+  const int64_t most_waiting = EPILOGUE_ELEMENTS / round_up(block->columns, block->c ? 1 : LANES);
   for (int64_t row = 0, rows, waiting = 0; row < block->rows; row += rows) {
     rows = next_tile_rows(block->rows - row);
     /* A block of A that is small beside the block of B is still in the cache. */
     operands.a_next = block->rows > BLOCK_ROWS / 2 ? rows * operands.lda : 0;
     operands.row = block->row + row;
-    format.microkernel(&operands, rows, block->columns);
+    if (format.windows) multiply_windows(&format, operands, rows, block->columns);
+    else format.microkernel(&operands, rows, block->columns);
     if (epilogue && (waiting + rows >= most_waiting || row + rows == block->rows)) {
       omep_finish(epilogue, operands.c - waiting * operands.ldc, operands.ldc / WORD,
                   operands.row - waiting, waiting + rows, block->column, block->columns);
+      /* Without C, the next results take the place of these. */
+      if (!block->c) operands.c -= (waiting + rows) * operands.ldc;
       waiting = 0;
     } else {
       waiting += rows;
     }
     operands.a += rows * operands.lda;
-    if (block->c) operands.c += rows * operands.ldc;
+    operands.c += rows * operands.ldc;
     operands.prefetch += prefetches * operands.prefetch_step;
   }
 }
@@ -134,6 +178,8 @@ static void multiply_packed(const void *context, int64_t unit) {
 int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_gemm_format format) {
   ASSERT(format.a_step > 0 && format.b_step > 0 && g->ldc % WORD == 0);
   ASSERT(g->c || g->epilogue.run);
+  if (g->windows.runs) format.windows = &g->windows, format.needs_whole_k = true;
+  ASSERT(!format.windows || (g->batches == 1 && g->lda == 0));
   omep_gemm_plan plan = {g, format, .block_rows = BLOCK_ROWS};
   if (g->m == 1) {
     plan.block_k = g->k, plan.block_columns = g->c ? g->n : WIDEST_BLOCK;

@@ -7,12 +7,29 @@
 
 #include "microkernel/microkernel.h"
 
+/* The most bytes in a window that is gathered. */
+#define MOST_GATHERED 1024
+
+/* The rows of A as windows of padded images, so that a convolution needs no im2col. */
+typedef struct {
+  /* From a row's number to its window. The last axis is along a row of pixels. */
+  omep_batch pixels;
+  /* A window is so many runs of bytes. With none, A is a matrix. */
+  int64_t runs, run_bytes;
+  const int64_t *offsets;
+  /* Whether steps straddle the runs, as with a pixel's three colours. A tile's windows are then
+   * copied side by side first. */
+  bool is_gathered;
+} omep_gemm_windows;
+
 typedef struct {
   int64_t batches, m, n, k;
   /* The rows of A and of C are contiguous. */
   const void *a;
   omep_batch a_batch;
   int64_t lda;
+  /* For one batch, and a packed B. */
+  omep_gemm_windows windows;
   /* A packed B is [panel][k][PANEL]. Only unpacked_gemm.c reads the strides. */
   const void *b;
   omep_batch b_batch;
@@ -32,6 +49,8 @@ typedef struct {
   int64_t a_step, b_step;
   /* Whether each call must take the whole of K. */
   bool needs_whole_k;
+  /* Set by the driver, if the rows of A are windows. */
+  const omep_gemm_windows *windows;
 } omep_gemm_format;
 
 #define WORD_FORMAT(microkernel) ((omep_gemm_format){microkernel, WORD, WORD})

@@ -23,9 +23,19 @@
 #define LOAD_AS_F32(type) LOAD_NAMED(type)
 #define LOAD_NAMED(type) load_##type
 
+/* A tile's rows of A as windows of an image: each is so many runs of steps. */
+typedef struct {
+  /* From A to each row, and from a row to each of its runs. */
+  int64_t rows[TILE_ROWS];
+  const int64_t *offsets;
+  int64_t runs, steps;
+} omep_tile_windows;
+
 typedef struct {
   const void *a;
   int64_t lda;
+  /* Null, unless the rows are windows. Only the microkernels of integers take those. */
+  const omep_tile_windows *windows;
   /* The first panel, and the distance to the next. Whole vectors are read. */
   const void *b;
   int64_t b_panel;

@@ -1,20 +1,26 @@
 /* Makes `microkernel`, whose step is one element of A, from the macros of tile.h. Define ADD too if
- * the sums are not floats. */
+ * the sums are not floats, and TAKES_WINDOWS as 1 if the rows of A may be windows. */
 #include "microkernel/tile.h"
 
 #ifndef ADD
 #define ADD(a, b) ((a) + (b))
 #endif
 
+#ifndef TAKES_WINDOWS
+#define TAKES_WINDOWS 0
+#endif
+
+#define TILE_FORMAT ((omep_gemm_format){microkernel, sizeof(A_TYPE), sizeof(B_TYPE)})
 #define STEPS_PER_ROUND 4
 #define PREFETCH_DISTANCE 8
 
 /* `rows` and `vectors` are constants in each copy. */
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
   const int64_t prefetch_step = in->prefetch_step;
+  const omep_tile_windows *windows = TAKES_WINDOWS ? in->windows : 0;
   const A_TYPE *a[TILE_ROWS];
   UNROLL for (int row = 0; row < rows; row++) {
-    a[row] = in->a + row * in->lda;
+    a[row] = in->a + (windows ? windows->rows[row] : row * in->lda);
     KEEP_IN_REGISTER(a[row]);
   }
 
@@ -24,32 +30,35 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
     /* Each of the first panels fetches one of the next rows of A. */
     const A_TYPE *next_a = in->a + in->a_next + min_size(panel, rows - 1) * in->lda;
     KEEP_IN_REGISTER(next_a);
-    tile_sums sums;
-    UNROLL for (int row = 0; row < rows; row++) {
-      UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = 0.f;
-    }
-    int64_t k = 0, left = in->k;
+    tile_sums sums = {0};
     /* Fetching C now spares the stores below a wait. */
     UNROLL for (int row = 0; row < rows; row++) {
       UNROLL for (int column = 0; column < vectors * LANES; column += 16) {
         __builtin_prefetch(in->c + row * in->ldc + (panel * PANEL + column) * WORD);
       }
     }
-    ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
-      __builtin_prefetch(next_a + k, 0, 2);
-      UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k++, b += PANEL) {
-        if (step % STEPS_PER_PREFETCH == 0) {
-          __builtin_prefetch(prefetch, 0, 2);
-          prefetch += prefetch_step;
+    int64_t run = 0;
+    ROLLED do {
+      int64_t k = windows ? (uint64_t)windows->offsets[run] / sizeof(A_TYPE) : 0;
+      int64_t left = windows ? windows->steps : in->k;
+      ROLLED for (; left >= STEPS_PER_ROUND; left -= STEPS_PER_ROUND) {
+        __builtin_prefetch(next_a + k, 0, 2);
+        UNROLL for (int step = 0; step < STEPS_PER_ROUND; step++, k++, b += PANEL) {
+          if (step % STEPS_PER_PREFETCH == 0) {
+            __builtin_prefetch(prefetch, 0, 2);
+            prefetch += prefetch_step;
+          }
+          /* Wide panels leave the L2 cache too fast for the hardware alone to keep up. */
+          UNROLL for (int v = 0; LANES == 16 && v < vectors; v++) {
+            __builtin_prefetch(b + PREFETCH_DISTANCE * PANEL + v * LANES);
+          }
+          multiply_step(sums, a, k, b, rows, vectors);
         }
-        /* Wide panels leave the L2 cache too fast for the hardware alone to keep up. */
-        UNROLL for (int v = 0; LANES == 16 && v < vectors; v++) {
-          __builtin_prefetch(b + PREFETCH_DISTANCE * PANEL + v * LANES);
-        }
-        multiply_step(sums, a, k, b, rows, vectors);
       }
+      ROLLED for (; left > 0; left--, k++, b += PANEL) multiply_step(sums, a, k, b, rows, vectors);
     }
-    ROLLED for (; left > 0; left--, k++, b += PANEL) multiply_step(sums, a, k, b, rows, vectors);
+    while (windows && ++run < windows->runs);
+    sort_into_rows(sums, rows, vectors);
 
     void *c = in->c + panel * PANEL * WORD;
     const int64_t ldc = in->ldc;
@@ -68,6 +77,11 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
   }
 }
 
+#include "microkernel/tile_cases.h"
+
+#ifdef MULTIPLY_MATRICES
+#define microkernel multiply_rows
+#else
 /* One row is bound by memory, which delivers most to several streams at once. */
 static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t columns) {
   const int64_t steps = in->k, b_panel = in->b_panel;
@@ -86,13 +100,13 @@ static __attribute__((noinline)) void multiply_streams(const omep_operands *in, 
   }
 }
 
-#include "microkernel/tile_cases.h"
-
 INLINE void microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
   const int64_t streamed = columns / (STREAMS * PANEL) * STREAMS * PANEL;
-  if (rows > 1 || in->accumulate || !streamed) return multiply_rows(in, rows, columns);
+  if (rows > 1 || in->accumulate || in->windows || !streamed)
+    return multiply_rows(in, rows, columns);
   multiply_streams(in, streamed);
   omep_operands rest = *in;
   rest.b += streamed / PANEL * rest.b_panel, rest.c += streamed * WORD;
   multiply_rows(&rest, 1, columns - streamed);
 }
+#endif

@@ -6,8 +6,8 @@
  * Without HAS_ZERO that row is left out, and the zero point is the middle of the range.
  *
  * With SIGNED_B, which is for floats that omep itself has quantized, the sides change roles: B is
- * signed and has the sums of its values in place of zero points, and A is unsigned and has its zero
- * point in place of the sum.
+ * signed and has the sums of its values in place of zero points, and A is unsigned (except on Arm)
+ * and has its zero point in place of the sum.
  *
  * This folder's files are templates, built with BITS, BLOCK, HAS_ZERO and SCALE defined. */
 #ifndef OMEP_NBITS_LAYOUT_H

@@ -1,9 +1,9 @@
 /* Rows of activation_block times packed block-quantized weights. Each block is summed in integers,
  * and then scaled and added in float32.
  *
- * Without VNNI the sums are int16. A run of eight steps of 4-bit values always fits that, so 8-bit
- * values are taken in two passes, one for each half. A SIGNED_B has no pair that saturates, and
- * is summed in int32 straight away. */
+ * Without VNNI or Arm's dot product the sums are int16. A run of eight steps of 4-bit values always
+ * fits that, so 8-bit values are taken in two passes, one for each half. A SIGNED_B has no pair
+ * that saturates, and is summed in int32 straight away. */
 #include "nbits/layout.h"
 #include "simd/dots.h"
 
@@ -12,12 +12,21 @@
 #define RUN_STEPS (BLOCK < 32 ? BLOCK / 4 : 8)
 #define RUNS (BLOCK / 4 / RUN_STEPS)
 
+#if defined(ARM_DOTS)
+#define SUMS_IN_INT32 1
+#define DOT dot_with_word
+/* Unsigned bytes become signed as they are loaded. */
+#define IS_CENTRED (BITS == 8 && !SIGNED_B)
+#else
 #ifdef VNNI
 #define SUMS_IN_INT32 1
-#define DOT dot_bytes
+#define UNSIGNED_DOT dot_bytes
 #else
 #define SUMS_IN_INT32 SIGNED_B
-#define DOT dot_bytes_saturating
+#define UNSIGNED_DOT dot_bytes_saturating
+#endif
+#define DOT(sum, b, a) (SIGNED_B ? UNSIGNED_DOT(sum, a, b) : UNSIGNED_DOT(sum, b, a))
+#define IS_CENTRED 0
 #endif
 #define PASSES (SUMS_IN_INT32 ? 1 : BITS / 4)
 
@@ -43,7 +52,11 @@ INLINE const weight_block *block_of(const tile *t, int v) {
 INLINE vi32 weights_at(const tile *t, int v, int run, int step, int pass) {
   const int32_t *from = block_of(t, v)->values[run * VALUE_WORDS / RUNS + step * BITS / 8];
   vi32 word = load_i32(from + v % TILE_VECTORS * LANES, LANES);
-  if (BITS == 8 && SUMS_IN_INT32) return word;
+  if (BITS == 8 && SUMS_IN_INT32) return IS_CENTRED ? word ^ (int32_t)0x80808080 : word;
+#ifdef ARM_DOTS
+  typedef uint8_t bytes __attribute__((ext_vector_type(WORD * LANES)));
+  if (step % 2) return (vi32)((bytes)word >> 4);
+#endif
   if (BITS == 4 ? step % 2 : pass) word >>= 4;
 #if defined(IS_NATIVE_X86) && LANES == 8
   /* A tall tile has no register left for the mask. */
@@ -74,7 +87,7 @@ INLINE void multiply_run(tile_sums sums, const tile *t, int run, int pass) {
         if (row == 0) weights[v] = weights_at(t, v, run, step, pass);
         if (t->vectors > TILE_VECTORS && pass == 0) prefetch_share(t, v, run, step);
         vi32 sum = sums[row * t->vectors + v];
-        if (SUMS_IN_INT32) sum = SIGNED_B ? DOT(sum, four, weights[v]) : DOT(sum, weights[v], four);
+        if (SUMS_IN_INT32) sum = DOT(sum, weights[v], four);
         else if (step == 0) sum = pairs_of_bytes(weights[v], four);
         else sum = (vi32)((vpairs)sum + (vpairs)pairs_of_bytes(weights[v], four));
         PIN(sum);
@@ -95,7 +108,8 @@ INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int
       const activation_block *a = t->a[row] + t->a_offset;
       vf32 dot =
           CONVERT(SUMS_IN_INT32 ? sums[i] : pairs_of_shorts(sums[i], 0x10001 << 4 * pass), vf32);
-      if (takes_zero) dot = HAS_ZERO ? dot - a->sum * zeros : dot - a->sum;
+      if (takes_zero && HAS_ZERO) dot -= a->sum * (IS_CENTRED ? zeros - MIDDLE : zeros);
+      else if (takes_zero && !IS_CENTRED) dot -= a->sum;
       vf32 total = totals[i] + dot * (a->scale * scales);
       PIN(total);
       totals[i] = total;
@@ -103,8 +117,45 @@ INLINE void add_to_totals(tile_totals totals, tile_sums sums, const tile *t, int
   }
 }
 
+#ifdef ARM_MATRICES
+/* Two steps and two rows at a time, which share their sums as in microkernel/tile.h. */
+INLINE void multiply_matrices(tile_sums sums, const tile *t) {
+  ROLLED for (int run = 0; run < RUNS; run++) {
+    UNROLL for (int step = 0; step < RUN_STEPS; step += 2) {
+      const int64_t offset = t->a_offset + (run * RUN_STEPS + step) * WORD;
+      vi32 pairs[TILE_ROWS / 2];
+      UNROLL for (int row = 0; row < t->rows; row += 2) {
+        pairs[row / 2] =
+            pair_of_rows(t->a[row] + offset, t->a[min_size(row + 1, t->rows - 1)] + offset);
+      }
+      UNROLL for (int v = 0; v < t->vectors; v++) {
+        const vi32 first = weights_at(t, v, run, step, 0),
+                   second = weights_at(t, v, run, step + 1, 0);
+        UNROLL for (int half = 0; half < 2; half++) {
+          const vi32 columns = half ? __builtin_shufflevector(first, second, 2, 6, 3, 7)
+                                    : __builtin_shufflevector(first, second, 0, 4, 1, 5);
+          UNROLL for (int row = 0; row < t->rows; row += 2) {
+            vi32 *sum = sums + (row + half) * t->vectors + v;
+            *sum = multiply_byte_matrices(*sum, pairs[row / 2], columns);
+            PIN(*sum);
+          }
+        }
+      }
+    }
+  }
+  UNROLL for (int row = 0; row < t->rows; row += 2) {
+    UNROLL for (int v = 0; v < t->vectors; v++) {
+      sort_pair(sums + row * t->vectors + v, sums + (row + 1) * t->vectors + v);
+    }
+  }
+}
+#endif
+
 INLINE void multiply_block(tile_totals totals, const tile *t) {
   tile_sums sums = {0};
+#ifdef ARM_MATRICES
+  if (t->rows > 2) return multiply_matrices(sums, t), add_to_totals(totals, sums, t, 0, true);
+#endif
   ROLLED for (int run = 0; run < RUNS; run++) {
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       multiply_run(sums, t, run, pass);

@@ -1,6 +1,7 @@
 #include "nbits/nbits_quantize.h"
 
 #include "nbits/layout.h"
+#include "simd/dots.h"
 
 #define ROWS_PER_UNIT 4
 
@@ -30,8 +31,14 @@ INLINE void quantize_signed(activation_block *to, const floats *from) {
   to->sum = __builtin_reduce_add(sums) * (HAS_ZERO ? 1 : MIDDLE);
 }
 
+#ifdef ARM_DOTS
+#define LOWEST_BYTE INT8_MIN
+#else
+#define LOWEST_BYTE 0
+#endif
+
 /* Over the block's own range, which is widened to hold 0 exactly. */
-INLINE void quantize_unsigned(activation_block *to, const floats *from) {
+INLINE void quantize_with_zero(activation_block *to, const floats *from) {
   /* As integers, the highest float has the highest signed bits, and the lowest the highest unsigned
    * ones. Either way a NaN wins. */
   ints above = 0;
@@ -45,7 +52,7 @@ INLINE void quantize_unsigned(activation_block *to, const floats *from) {
   /* One step is spare, since the zero point and the values may both round up. */
   const float scale = high * (1 / 254.f) - low * (1 / 254.f);
   const float inverse = scale > SMALLEST_EXTENT / 127 ? 1 / scale : 0.f;
-  const float shifted_zero = ROUNDER - low * inverse;
+  const float shifted_zero = ROUNDER + LOWEST_BYTE - low * inverse;
   for (int i = 0; i < BLOCK / PART; i++) {
     ((bytes *)to->values)[i] = CONVERT((ints)(from[i] * inverse + shifted_zero), bytes);
   }
@@ -64,7 +71,7 @@ static void quantize_rows(const void *context, int64_t unit) {
         __builtin_memset(last, 0, sizeof last);
         from = __builtin_memcpy(last, from, left * sizeof *from);
       }
-      if (SIGNED_B) quantize_unsigned(to++, (const floats *)from);
+      if (SIGNED_B) quantize_with_zero(to++, (const floats *)from);
       else quantize_signed(to++, (const floats *)from);
     }
   }

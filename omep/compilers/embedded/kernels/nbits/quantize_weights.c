@@ -9,7 +9,7 @@ INLINE vf32 extent_of(const float *from) {
   for (int k = 0; k < BLOCK; k += 2) {
     const vf32 x = load_f32(from + k * PANEL, LANES), y = load_f32(from + (k + 1) * PANEL, LANES);
     extent = max_f32(extent, max_f32(__builtin_elementwise_abs(x), __builtin_elementwise_abs(y)));
-#ifndef VNNI
+#if !defined(VNNI) && !defined(ARM_DOTS)
     /* Then no pair of products saturates, whatever the activations are. */
     extent = max_f32(extent, __builtin_elementwise_abs(x + y));
 #endif

@@ -104,19 +104,29 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
   const omep_bounded_gemm_args *args = in->call;
   const int64_t depth = in->k, segments = ceil_div(depth, SEGMENT);
   const vpairs minus_zero = (int16_t)-*args->zero;
+  const omep_tile_windows *windows = in->windows;
   cursor at;
-  UNROLL for (int row = 0; row < rows; row++) {
-    at.a[row] = in->a + row * in->lda;
-    KEEP_IN_REGISTER(at.a[row]);
-  }
-  ROLLED for (int64_t first = 0; first < depth; first += STRETCH) {
-    const int64_t end = min_size(first + STRETCH, depth), count = ceil_div(end - first, SEGMENT);
+  ROLLED for (int64_t first = 0, end; first < depth; first = end) {
+    /* A stretch lies within one run of a window. */
+    const int64_t part = windows ? first / windows->steps : 0,
+                  steps = windows ? windows->steps : depth;
+    end = min_size(first + STRETCH, (part + 1) * steps);
+    const omep_lengths *lengths[TILE_ROWS];
+    UNROLL for (int row = 0; row < rows; row++) {
+      const int64_t offset = windows
+                                 ? windows->rows[row] + windows->offsets[part] - part * steps * WORD
+                                 : row * in->lda;
+      at.a[row] = in->a + offset;
+      KEEP_IN_REGISTER(at.a[row]);
+      lengths[row] = args->lengths + first / SEGMENT +
+                     (windows ? offset / (SEGMENT * WORD) : (in->row + row) * segments);
+    }
+    const int64_t count = ceil_div(end - first, SEGMENT);
     omep_lengths longest[STRETCH / SEGMENT];
     ROLLED for (int64_t i = 0; i < count; i++) {
-      const omep_lengths *lengths = args->lengths + in->row * segments + first / SEGMENT + i;
-      longest[i] = *lengths;
+      longest[i] = lengths[0][i];
       UNROLL for (int row = 1; row < rows; row++) {
-        longest[i] = __builtin_elementwise_max(longest[i], lengths[row * segments]);
+        longest[i] = __builtin_elementwise_max(longest[i], lengths[row][i]);
       }
     }
     const omep_lengths *limits = args->limits + in->column / PANEL * segments + first / SEGMENT;

@@ -30,7 +30,8 @@ typedef struct {
   omep_gemm_args gemm;
   /* A's zero point, and the sum of each column of B. */
   const int32_t *zero, *sums;
-  /* A's lengths, as [row][segment], and the most that B allows, as [panel][segment]. */
+  /* A's lengths, as [row][segment], and the most that B allows, as [panel][segment]. With windows
+   * the rows here are the images' pixels, each of which is whole segments. */
   const omep_lengths *lengths, *limits;
   /* [panel][group + 1][column]: for both sums of a word, the weights before the group, added up in
    * int16 with wrapping. */

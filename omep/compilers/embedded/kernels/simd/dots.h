@@ -1,4 +1,4 @@
-/* Dot products within each 32-bit lane. On x86 they are assembly, because from intrinsics the
+/* Dot products within each 32-bit lane. They are assembly, because from intrinsics the
  * compiler splits fused instructions and spills the sums. */
 #ifndef OMEP_DOTS_H
 #define OMEP_DOTS_H
@@ -14,6 +14,14 @@
 #endif
 #endif
 
+#if defined(__ARM_FEATURE_DOTPROD) && LANES == 4
+/* Arm's dot products take signed bytes on both sides. */
+#define ARM_DOTS
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define ARM_MATRICES
+#endif
+#endif
+
 /* Two int16 in each 32-bit lane. */
 typedef int16_t vpairs __attribute__((ext_vector_type(2 * LANES)));
 
@@ -23,6 +31,13 @@ INLINE vi32 dot_shorts(vi32 sum, vi32 a, vi32 b) {
 #elif defined(IS_NATIVE_X86)
   vi32 pairs;
   __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
+#elif defined(__aarch64__) && LANES == 4
+  vi32 low, high;
+  __asm__("smull %0.4s, %2.4h, %3.4h\nsmull2 %1.4s, %2.8h, %3.8h"
+          : "=&w"(low), "=w"(high)
+          : "w"(a), "w"(b));
+  __asm__("addp %0.4s, %0.4s, %1.4s" : "+w"(low) : "w"(high));
+  sum += low;
 #else
   sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -67,10 +82,13 @@ INLINE vi32 dot_bytes_saturating(vi32 sum, vi32 a, vi32 b) {
 #endif
 }
 
-/* Adds the four products exactly. */
+/* Adds the four products exactly. With ARM_DOTS, the bytes of `a` are signed too. */
 INLINE vi32 dot_bytes(vi32 sum, vi32 a, vi32 b) {
 #ifdef VNNI
   __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif defined(ARM_DOTS)
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
   /* A product alone cannot saturate. */
@@ -87,6 +105,46 @@ INLINE vf32 bf16_pairs(vf32 first, vf32 second) {
 INLINE vf32 dot_bf16(vf32 sum, vi32 a, vi32 b) {
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
+}
+#elif defined(__ARM_FEATURE_BF16) && LANES == 4
+/* All lanes of `a` are the same, so one is loaded. */
+INLINE vf32 dot_bf16(vf32 sum, vi32 a, vi32 b) {
+  __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(b), "w"(((vf32)a)[0]));
+  return sum;
+}
+#endif
+
+#ifdef ARM_DOTS
+/* As dot_bytes, where all lanes of `word` are the same, so one is loaded. */
+INLINE vi32 dot_with_word(vi32 sum, vi32 bytes, vi32 word) {
+  __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(bytes), "w"(((vf32)word)[0]));
+  return sum;
+}
+#endif
+
+#ifdef ARM_MATRICES
+/* Each half of `rows` and of `columns` is one of them. The sums are two rows of two. */
+INLINE vi32 multiply_byte_matrices(vi32 sums, vi32 rows, vi32 columns) {
+  __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+  return sums;
+}
+
+INLINE vf32 multiply_bf16_matrices(vf32 sums, vi32 rows, vi32 columns) {
+  __asm__("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(rows), "w"(columns));
+  return sums;
+}
+
+/* Two words of each. */
+INLINE vi32 pair_of_rows(const void *upper, const void *lower) {
+  typedef double halves __attribute__((ext_vector_type(2)));
+  typedef double unaligned __attribute__((aligned(1)));
+  return (vi32)(halves){*(const unaligned *)upper, *(const unaligned *)lower};
+}
+
+/* Two such sums that lie side by side become the upper row and the lower one. */
+INLINE void sort_pair(vi32 *left, vi32 *right) {
+  const vi32 upper = __builtin_shufflevector(*left, *right, 0, 1, 4, 5);
+  *right = __builtin_shufflevector(*left, *right, 2, 3, 6, 7), *left = upper;
 }
 #endif
 

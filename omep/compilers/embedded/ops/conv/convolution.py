@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute
+from omep.compilers.embedded.ir.expr import Compute
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ir.windows import Conv, Slide, Windows
 from omep.compilers.embedded.ops.conv import sliding
@@ -15,6 +16,9 @@ from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.conv_costs import microseconds, ort_conv_cycles, qlinear_gain
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
+
+#: The integer kernel unrolls its window.
+_MOST_DEPTHWISE_TAPS = 128
 
 
 def weights_shape(op: Operation) -> list[int]:
@@ -82,35 +86,57 @@ def has_integer_sums(x: Quantized, weights: Quantized) -> bool:
     return x.is_uniform_along(*axes) and weights.is_uniform_along(*axes[1:])
 
 
-def integer_conv(b: Builder, op: Operation, x: Quantized, weights: Quantized) -> Tensor:
+def integer_conv(
+    b: Builder, op: Operation, x: Quantized, weights: Quantized, bias: Tensor | None = None
+) -> Tensor:
     """The int32 sums, zero points taken off. The operation's inputs are the real values."""
     step = replace(
         _step_of(b, op, x.values, weights.values),
+        bias=bias,
         zero=Tensor(x.values.shape, x.zero).permuted([]),
         weights_zero=weights.values.part(weights.zero).permuted([0]),
     )
     return sliding.from_images(sliding.emit_windows(b, step), x.values.rank - 2)
 
 
+def _split_bias(bias: Tensor, scale: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """What ORT adds to the int32 sums, because it has their scale, and what is left as float32."""
+    match bias.expr:
+        case Compute(op="mul", children=(Compute(op="cast", children=(whole,)), own)) if (
+            whole.dtype == DType.INT32
+        ):
+            if own is scale.expr:
+                return Tensor(bias.shape, whole), None
+            fits = Tensor(bias.shape, compute("equal", own, scale.expr))
+            return fits.map("where", whole, 0), fits.map("where", 0, bias.expr)
+    return None, bias
+
+
 def _quantized_conv(b: Builder, op: Operation, x: Quantized, weights: Quantized) -> Tensor:
-    sums, by_filter = integer_conv(b, op, x, weights), [None, 0, *[None] * (op[0].rank - 2)]
-    scales = Tensor(weights.values.shape, weights.scale).permuted(by_filter)
-    real = Tensor(sums.shape, cast(sums.expr, DType.FLOAT32))
-    real = real.map("mul", compute("mul", x.scale, scales.expr))
+    by_filter = [None, 0, *[None] * (op[0].rank - 2)]
+    scale = Tensor(weights.values.shape, compute("mul", x.scale, weights.scale)).permuted([0])
     bias = bias_of(op, weights_shape(op)[0])
-    return real.map("add", b.in_memory(bias).permuted(by_filter).expr) if bias else real
+    whole, rest = _split_bias(bias, scale) if bias else (None, None)
+    sums = integer_conv(b, op, x, weights, whole)
+    real = Tensor(sums.shape, cast(sums.expr, DType.FLOAT32))
+    real = real.map("mul", scale.permuted(by_filter).expr)
+    return real.map("add", b.in_memory(rest).permuted(by_filter).expr) if rest else real
 
 
 @operator("Conv", reads=Reads.MEMORY)
 def lower_conv(b: Builder, op: Operation) -> Tensor:
     rank, (count, *window) = sliding.spatial_rank(op), weights_shape(op)
     x, weights = Quantized.behind(op[0]), Quantized.behind(op[1])
-    if x and weights and op.attribute("group", 1) == 1 and has_integer_sums(x, weights):
+    groups = op.attribute("group", 1)
+    is_depthwise = groups == count and window[0] == 1 and math.prod(window) <= _MOST_DEPTHWISE_TAPS
+    if x and weights and (groups == 1 or is_depthwise) and has_integer_sums(x, weights):
         result = _quantized_conv(b, op, x, weights)
     else:
         step = replace(_step_of(b, op, op[0], op[1]), bias=bias_of(op, count))
         result = sliding.from_images(sliding.emit_windows(b, step), rank)
         b.gain += microseconds(ort_conv_cycles(b, step, rank))
     if x and weights:
-        b.gain += qlinear_gain(b.target, x.values.dtype, result.count, count, math.prod(window))
+        b.gain += sym.hint(result.count) * qlinear_gain(
+            b.target, x.values.dtype, groups, [count, *window]
+        )
     return result

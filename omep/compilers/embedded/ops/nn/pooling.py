@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
-from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
+from omep.compilers.embedded.ir.expr import Const
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Pool, Slide, Windows
 from omep.compilers.embedded.ops.conv import sliding
+from omep.compilers.embedded.ops.linalg.quantized import BYTES, Quantized
 from omep.compilers.embedded.ops.math.reductions import mean
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.conv_costs import microseconds, ort_pool_cycles
+from omep.compilers.embedded.selection.window_rows import padded_windows, taps_of
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
+
+#: A maximum of bytes is one expression, with a load for each tap.
+_MOST_BYTE_TAPS = 25
+_LEAST_BYTE_CHANNELS = 16
 
 
 def _require_pixels(b: Builder, x: Tensor) -> None:
@@ -51,16 +60,9 @@ def _counts(slide: Slide, low: Size, high: Size) -> Tensor:
     return Tensor(start.shape, cast(compute("sub", below[1], below[0]), DType.FLOAT32))
 
 
-@operator("MaxPool", "AveragePool", reads=Reads.MEMORY)
-def lower_pool(b: Builder, op: Operation) -> Tensor:
-    if op.type == "MaxPool" and op[0].dtype in (DType.UINT8, DType.INT8):
-        real = b.in_memory(Tensor(op[0].shape, cast(op[0].expr, DType.FLOAT32)))
-        b.gain -= storing_cost(real)
-        pooled = lower_pool(b, replace(op, inputs=(real,)))
-        # A dilated window may hold nothing but padding.
-        pooled = pooled.map("max", int(np.iinfo(op[0].dtype.numpy).min))
-        return Tensor(pooled.shape, cast(pooled.expr, op[0].dtype))
-    rank, x = sliding.spatial_rank(op), op[0]
+def _slides(b: Builder, op: Operation) -> tuple[list[Slide], list[Size]]:
+    """For each spatial axis: its slide, and the padding after it."""
+    x, rank = op[0], op[0].rank - 2
     if not op.attribute("kernel_shape"):
         raise UnsupportedError("kernel_shape is missing")
     pairs = sliding.slides(op, sliding.per_axis(op, "kernel_shape", rank, 1))
@@ -73,6 +75,60 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
         replace(slide, outputs=_outputs(b, op, size, slide, after))
         for size, (slide, after) in zip(x.shape[2:], pairs, strict=True)
     ]
+    return slides, [after for _, after in pairs]
+
+
+def _with_order_of_bytes(x: Tensor) -> Quantized | None:
+    """The bytes behind a tensor, if the largest of them gives the largest value."""
+    whole = Quantized.behind(x)
+    if whole is None or whole.zero.axes or not isinstance(whole.scale, Const):
+        return None
+    return whole if 0 < whole.scale.value < math.inf else None
+
+
+def _suits_bytes(op: Operation, x: Tensor) -> bool:
+    """Channels last, as between the layers of a quantized network."""
+    return (
+        x.rank in (3, 4)
+        and x.innermost_axis() == 1
+        and sym.lowest(x.shape[1]) >= _LEAST_BYTE_CHANNELS
+        and math.prod(op.attribute("kernel_shape") or ()) <= _MOST_BYTE_TAPS
+        and set(op.attribute("dilations") or [1]) == {1}
+    )
+
+
+def _max_of_bytes(b: Builder, op: Operation, x: Tensor) -> Tensor:
+    windows = Windows(sliding.as_images(x), *sliding.both_slides(_slides(b, op)[0]))
+    lowest = Tensor((), constant(x.dtype, int(np.iinfo(x.dtype.numpy).min)))
+    taps = taps_of(padded_windows(b, windows, lowest))
+    each = [
+        taps.sliced(3, i, 1).sliced(4, j, 1).permuted([0, 1, 2, 5])
+        for i in range(windows.y.taps)
+        for j in range(windows.x.taps)
+    ]
+    largest = functools.reduce(lambda a, c: a.map("max", c.expr), each)
+    return sliding.from_images(b.dense(largest), x.rank - 2)
+
+
+@operator("MaxPool", "AveragePool", reads=Reads.MEMORY)
+def lower_pool(b: Builder, op: Operation) -> Tensor:
+    if op.type == "MaxPool" and op[0].dtype in BYTES:
+        if _suits_bytes(op, op[0]):
+            return _max_of_bytes(b, op, op[0])
+        real = b.in_memory(Tensor(op[0].shape, cast(op[0].expr, DType.FLOAT32)))
+        b.gain -= storing_cost(real)
+        pooled = lower_pool(b, replace(op, inputs=(real,)))
+        # A dilated window may hold nothing but padding.
+        pooled = pooled.map("max", int(np.iinfo(op[0].dtype.numpy).min))
+        return Tensor(pooled.shape, cast(pooled.expr, op[0].dtype))
+    rank, x = sliding.spatial_rank(op), op[0]
+    if (
+        op.type == "MaxPool"
+        and (whole := _with_order_of_bytes(x))
+        and _suits_bytes(op, whole.values)
+    ):
+        return replace(whole, values=_max_of_bytes(b, op, whole.values)).real
+    slides, afters = _slides(b, op)
     windows = Windows(sliding.as_images(x), *sliding.both_slides(slides))
     target = empty(x.dtype, (*windows.positions, x.shape[1]))
     step = Pool(target, windows, "max" if op.type == "MaxPool" else "add")
@@ -85,7 +141,7 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
         # ORT's older kernel counts every tap, even of a window larger than the padded input.
         return result.map("div", windows.taps)
     divisor = from_size(1, x.dtype)
-    for axis, slide, (_, after) in zip(range(2, x.rank), slides, pairs, strict=True):
+    for axis, slide, after in zip(range(2, x.rank), slides, afters, strict=True):
         low, high = (-slide.pad, after) if op.attribute("count_include_pad", 0) else (0, 0)
         counts = b.in_memory(_counts(slide, low, x.shape[axis] + high))
         divisor = compute("mul", sliding.along(counts, axis, result.shape).expr, divisor)

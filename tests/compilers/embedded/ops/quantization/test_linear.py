@@ -186,9 +186,9 @@ def test_bf16_without_the_instruction_says_so_and_runs_float32(monkeypatch):
 
 
 def test_auto_leaves_a_shallow_quantised_convolution_to_ort():
-    nodes, feed, constants = quantised_pair((1, 32, 40, 40), (32, 1, 3, 3), 0)
+    nodes, feed, constants = quantised_pair((1, 32, 40, 40), (32, 32, 1, 1), 0)
     nodes += [
-        node("Conv", "real_x real_w", "real", pads=[1] * 4, group=32),
+        node("Conv", "real_x real_w", "real"),
         node("QuantizeLinear", "real y_scale y_zero", "y"),
     ]
     report = provider_session(model(nodes, feed, "y", constants), placement="auto").report()

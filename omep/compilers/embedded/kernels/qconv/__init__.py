@@ -1,0 +1,1 @@
+"""Convolutions of bytes that are no GEMM."""
