@@ -14,7 +14,7 @@ from pathlib import Path
 
 from omep.errors import CompilerNotFoundError
 from omep.native.cpu import named_cpu
-from omep.native.platform.linking import libc_flags, link_arguments
+from omep.native.platform.linking import freestanding_flags, libc_flags, link_arguments
 from omep.native.platform.targets import PROGRAM_SUFFIX, Platform
 from omep.native.process import run_tool
 
@@ -45,12 +45,11 @@ def toolchain_identity() -> str:
 def _header_flags(target: str, libc: bool) -> list[str]:
     library = _package() / "lib"
     platform = Platform.of_triple(target.removeprefix("--target="))
-    # Freestanding, clang's own stdint.h stands alone; -fbuiltin keeps memcpy and sqrtf inline.
-    mode = (
-        libc_flags(platform, library / "libc" / "include")
-        if libc
-        else ["-ffreestanding", "-fbuiltin"]
-    )
+    if libc:
+        mode = libc_flags(platform, library / "libc" / "include")
+    else:
+        # Clang's own stdint.h then stands alone; -fbuiltin keeps memcpy and sqrtf inline.
+        mode = ["-ffreestanding", "-fbuiltin", *freestanding_flags(platform)]
     return ["-nostdinc", f"-I{Path(__file__).parent}", f"-isystem{library / 'include'}", *mode]
 
 

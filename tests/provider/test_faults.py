@@ -58,6 +58,7 @@ def has_ended(pid_file):
 
 
 @pytest.mark.parametrize("door", [omep, onnxruntime])
+@pytest.mark.linux
 def test_ctrl_c_stops_the_compiler_and_leaves_the_cache_sound(
     hanging_compiler, default_sigint, monkeypatch, tmp_path, door
 ):
@@ -78,6 +79,7 @@ def test_ctrl_c_stops_the_compiler_and_leaves_the_cache_sound(
     assert doubles.run(session, 1) == [2.5]
 
 
+@pytest.mark.linux
 def test_a_hanging_compiler_is_ended_and_ort_answers(hanging_compiler):
     with pytest.warns(OmepWarning) as warned:
         session = support.provider_session(doubles.MODEL, compile_timeout=0.3, on_error="fallback")
@@ -137,6 +139,7 @@ def test_an_exception_in_a_callback_comes_out_as_itself(monkeypatch, target):
         support.provider_session(doubles.MODEL, threads=0)
 
 
+@pytest.mark.linux
 def test_a_kill_in_the_middle_of_a_compile_harms_no_later_process(tmp_path):
     victim = start_python(CHECK, OMEP_CACHE_DIR=tmp_path)
     wait_for(lambda: any(tmp_path.glob("*/shim/*/partial-*")))
@@ -155,6 +158,7 @@ def open_to_all(path):
 
 
 @pytest.mark.parametrize("damage", [cut_short, open_to_all])
+@pytest.mark.linux
 def test_a_library_that_is_damaged_or_not_private_is_rebuilt(tmp_path, monkeypatch, damage):
     living = doubles.scripted_session(monkeypatch, cache_dir=tmp_path)
     (library,) = tmp_path.glob("*/region/*/data/*.so")
@@ -221,6 +225,8 @@ def test_a_cache_on_a_full_read_only_or_noexec_disk(tmp_path, mount, compiled):
         assert done.stdout.strip() == "1" or done.stderr.count("OmepWarning") == 1
 
 
+# Wine grants terabytes to ORT's arena as it tries ever smaller sizes, and runs out of memory.
+@pytest.mark.linux
 def test_an_output_too_large_for_memory_is_an_error_and_the_session_lives():
     model = support.model(
         [support.node("Expand", "x shape", "y")], {"x": [1], "shape": support.int64(1, 1)}, "y"

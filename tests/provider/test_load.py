@@ -68,6 +68,7 @@ def test_eight_processes_on_one_cold_cache_compile_once(tmp_path):
         assert_right_answer(rows)
 
 
+@pytest.mark.linux
 def test_a_forked_worker_uses_its_parents_session_and_makes_its_own(tmp_path):
     code = """
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The headers and the linker's command for each system that code is built for.
+"""The compiler's flags and the linker's command for each system that code is built for.
 
 A library needs only what its system always has, so any host can link for any other.
 """
@@ -22,6 +22,18 @@ def libc_flags(platform: Platform, headers: Path) -> list[str]:
     family = _HEADER_FAMILIES.get(platform.arch, platform.arch)
     names = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
     return [*(f"-isystem{headers / name}" for name in names), "-D__GLIBC_MINOR__=28"]
+
+
+def freestanding_flags(platform: Platform) -> list[str]:
+    """For code with no C library."""
+    if platform.system == "windows":
+        # Without these tables nothing can walk the stack: no exception, debugger or profiler.
+        return ["-fasynchronous-unwind-tables"]
+    if platform.system == "macos":
+        # Comparing vectors of doubles gives longs, which int64_t must be, as on Linux.
+        types = {"__INT64_TYPE__": "long", "__UINT64_TYPE__": "unsigned long"}
+        return [flag for name, to in types.items() for flag in (f"-U{name}", f"-D{name}={to}")]
+    return []
 
 
 def link_arguments(

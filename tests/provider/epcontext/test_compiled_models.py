@@ -191,6 +191,7 @@ def test_the_file_of_code_must_be_found(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["format-1.onnx", "format-1-external.onnx"])
+@pytest.mark.linux
 def test_what_earlier_releases_wrote_still_opens(name):
     """Each fixture is ``models.classifier`` for portable x86-64 and Arm. Never write one again."""
     if host_cpu().arch not in ("x86_64", "aarch64"):
