@@ -8,8 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
+from omep.compilers.onnx_mlir.discovery import find_onnx_mlir
+from omep.errors import CompilerNotFoundError
 from omep.native.cpu import host_cpu
 from omep.native.platform.targets import Platform
+from omep.options import parse_options
 from tests import support
 from tests.provider import models
 from tests.provider.epcontext import test_compiled_models as saved
@@ -139,6 +142,21 @@ def test_companions_load_from_memory_once_and_never_mix(stock, tmp_path):
     assert counts[0] < counts[1] == counts[3]
     stock("register_again")
     assert stock("run", built[8], doubles.FEED).outputs[0][0][1] == 8
+
+
+@pytest.mark.onnx_mlir
+def test_it_runs_the_code_of_the_real_onnx_mlir(stock, command, tmp_path):
+    try:
+        find_onnx_mlir(parse_options({}))
+    except CompilerNotFoundError:
+        pytest.skip("needs onnx-mlir")
+    path, feed = tmp_path / "out.onnx", models.feed()
+    command(
+        "compile", models.save(tmp_path), "-o", path, "--compiler=onnx-mlir", "--on-error=raise"
+    )
+    result = stock("run", path, feed)
+    assert_answers(result, models.classifier(), [feed])
+    assert "the onnx-mlir compiler's code" in result.log
 
 
 def test_code_that_cannot_be_called_is_an_error(stock, tmp_path):

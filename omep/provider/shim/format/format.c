@@ -58,7 +58,14 @@ static uint64_t le64(const uint8_t *p) {
 
 /* Each part uses only those above it. */
 #include "checksums.c"
+/* A first use waits for the shim's build, and optimising these would nearly double that. */
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((optnone)), apply_to = function)
+#endif
 #include "zip.c"
 #include "json.c"
 #include "targets.c"
 #include "reader.c"
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
