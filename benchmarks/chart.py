@@ -32,7 +32,8 @@ def _ratios(by_row):
     )
     means = {engine: geometric_mean(by_row, engine) for engine in _COLOURS}
     line = {engine: (mean, True) for engine, mean in means.items() if mean}
-    return onnx | ({_MEAN: line} if line else {}) | generation
+    asked = {row.title: onnx.pop(row.title) for row, _ in in_order(by_row, Row) if row.options}
+    return onnx | ({_MEAN: line} if line else {}) | generation | asked
 
 
 def _panel(left, threads, lines, titles, scale):

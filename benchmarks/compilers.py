@@ -39,7 +39,7 @@ def _parse():
     add("--models", type=Path, default=Path(folder), help="the models' folder, or $OMEP_MODELS")
     add("--threads", type=int, nargs="+", default=[1, 2])
     add("--seconds", type=float, default=4, help="for each engine; 0 only compiles and checks")
-    add("--flags", action="append", default=[], help="also time onnx-mlir with these")
+    add("--flags", action="append", default=[], help="also time onnx-mlir alone with these")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(names):
         parser.error(f"no row is named {min(unknown)}")
@@ -48,11 +48,22 @@ def _parse():
 
 def _contenders(flag_sets):
     onnx_mlir = {"compiler": "onnx-mlir", "compile_timeout": 1800}
-    contenders = {"onnx-mlir": onnx_mlir}
+    contenders = {
+        "onnx-mlir, omep's kernels": {**onnx_mlir, "kernels": "omep"},
+        "onnx-mlir alone": {**onnx_mlir, "kernels": "onnx-mlir"},
+    }
     if importlib.util.find_spec("om_pyrt"):
-        contenders["onnx-mlir, om_pyrt"] = {**onnx_mlir, "runtime": "om_pyrt"}
+        contenders["onnx-mlir, omep's kernels, om_pyrt"] = {
+            **onnx_mlir,
+            "kernels": "omep",
+            "runtime": "om_pyrt",
+        }
     for flags in flag_sets:
-        contenders[f"onnx-mlir `{flags}`"] = {**onnx_mlir, "compile_options": flags}
+        contenders[f"onnx-mlir alone, `{flags}`"] = {
+            **onnx_mlir,
+            "kernels": "onnx-mlir",
+            "compile_options": flags,
+        }
     return contenders
 
 

@@ -173,8 +173,8 @@ class Row:
     make_feeds: Callable
     #: For a model that rounds: the float32 model that judges every engine's answers.
     float_model: str | None = None
-    #: omep's option.
-    padding: str = "exact"
+    #: omep's options, as pairs. The other engines run the model as it is.
+    options: tuple[tuple[str, str], ...] = ()
 
     def feeds(self):
         return self.make_feeds(np.random.default_rng(0))
@@ -190,21 +190,14 @@ class GenerationRow:
     generates: bool
 
 
+_PADDED = _padded_sentences(16, 16, 128)
+_SKIP, _INT8 = (("padding", "skip"),), (("precision", "int8"),)
 ROWS = {
     row.name: row
     for row in (
         Row("minilm", "MiniLM 8×128", "minilm", _sentences(8, 128)),
         Row("minilm-short", "MiniLM 1×16", "minilm", _sentences(1, 16)),
-        Row(
-            "reranker", "MiniLM reranker 16×128, padded", "reranker", _padded_sentences(16, 16, 128)
-        ),
-        Row(
-            "minilm-padded",
-            "MiniLM 16×128, padding=skip",
-            "minilm",
-            _padded_sentences(16, 16, 128),
-            padding="skip",
-        ),
+        Row("reranker", "MiniLM reranker 16×128, padded", "reranker", _PADDED),
         Row("minilm-int8", "MiniLM int8 8×128", "minilm-int8", _sentences(8, 128), "minilm"),
         Row("minilm-nbits", "MiniLM 4-bit 8×128", "minilm-nbits", _sentences(8, 128), "minilm"),
         Row("minilm-fp16", "MiniLM float16 1×16", "minilm-fp16", _sentences(1, 16), "minilm"),
@@ -231,6 +224,24 @@ ROWS = {
         Row("piper", "Piper, 100 phonemes", "piper", _phonemes),
         Row("ocr-detector", "RapidOCR detector 640×640", "ocr-detector", _page),
         Row("silero-vad", "Silero VAD, one chunk", "silero-vad", _chunk),
+        Row("minilm-padded", "MiniLM 16×128, padding=skip", "minilm", _PADDED, options=_SKIP),
+        Row(
+            "int8-minilm",
+            "MiniLM 8×128, precision=int8",
+            "minilm",
+            _sentences(8, 128),
+            options=_INT8,
+        ),
+        Row(
+            "int8-reranker", "Reranker, padded, precision=int8", "reranker", _PADDED, options=_INT8
+        ),
+        Row(
+            "int8-resnet50",
+            "ResNet-50, precision=int8",
+            "resnet50",
+            _noise("pixel_values", 1, 3, 224, 224),
+            options=_INT8,
+        ),
         GenerationRow("smollm2-token", "SmolLM2, one token after 128", "smollm2-int4", 128, True),
         GenerationRow("smollm2-long", "SmolLM2, one token after 2,048", "smollm2-int4", 2048, True),
         GenerationRow("smollm2-prompt", "SmolLM2, a prompt of 128", "smollm2-int4", 128, False),

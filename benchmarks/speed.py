@@ -25,9 +25,10 @@ def _distance(got, want):
 
 def _judge(row, folder, setup, engines):
     """For each engine, the measures of its error and whether that is allowed."""
-    feeds, precision = row.feeds(), parse_options(setup.options).precision
+    feeds, options = row.feeds(), parse_options(setup.options)
+    precision = options.precision
     answers = {name: [np.array(one) for one in e.run(feeds)] for name, e in engines.items()}
-    if row.padding == "skip":
+    if options.padding == "skip" and "attention_mask" in feeds:
         is_padded = feeds["attention_mask"] == 0
         for got in answers.values():
             got[0][is_padded] = answers["ort"][0][is_padded]
@@ -65,7 +66,7 @@ def _work(row, path):
 
 def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
     path, feeds = obtain(row.model, folder), row.feeds()
-    setup = replace(setup, options={"padding": row.padding, **setup.options})
+    setup = replace(setup, options=dict(row.options) | setup.options)
     engines = _open_engines(engine_names, path, setup)
     verdicts = _judge(row, folder, setup, engines)
     runs = {name: functools.partial(engine.run, feeds) for name, engine in engines.items()}

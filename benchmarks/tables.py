@@ -19,8 +19,8 @@ def in_order(by_row, kind=object):
 
 
 def geometric_mean(by_row, engine):
-    """Of the ONNX rows that every engine ran, so that two engines' means can be compared."""
-    results = [result for _, result in in_order(by_row, Row)]
+    """Of the ONNX rows with default options that every engine ran, so that means compare."""
+    results = [result for row, result in in_order(by_row, Row) if not row.options]
     engines = {engine}.union(*results)
     ratios = [result[engine]["speedup"]["ratio"] for result in results if result.keys() == engines]
     return statistics.geometric_mean(ratios) if ratios else None
@@ -52,7 +52,7 @@ def _onnx_table(by_row):
     ]
     means = [geometric_mean(by_row, engine) for engine in ("omep", "openvino")]
     partial = len({tuple(result) for _, result in in_order(by_row, Row)}) > 1
-    title = "geometric mean" + " of the rows that all ran" * partial
+    title = "geometric mean, default options" + ", of the rows that all ran" * partial
     rows.append([title, "", "", *(f"{m:.2f}×" if m else "" for m in means), "", ""])
     return _table(header, rows)
 

@@ -257,7 +257,7 @@ def print_table():
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("compiler-path", "compiler-image", "compile-options"):
+    for name in ("compiler-path", "compiler-image", "compile-options", "kernels"):
         parser.add_argument(f"--{name}", help="as the provider option")
     parser.add_argument("--op", help="only these operators, separated by commas")
     parser.add_argument("--per-operator", type=int, metavar="N", help="at most N tests of each")
@@ -272,7 +272,7 @@ def main():
     arguments = parse_arguments()
     if arguments.table:
         return print_table()
-    given = {k: v for k, v in vars(arguments).items() if k.startswith("compile") and v}
+    given = {k: v for k, v in vars(arguments).items() if k.startswith(("compile", "kernels")) and v}
     options = {"compiler": "onnx-mlir", "on_error": "raise", **given}
     try:
         compiler = OnnxMlirCompiler(parse_options(options))
