@@ -1,6 +1,7 @@
 """Running Python in a new process, and measuring this one."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+SEGFAULT = 0xC0000005 if sys.platform == "win32" else -signal.SIGSEGV
 
 
 def environment(**variables):

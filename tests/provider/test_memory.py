@@ -54,6 +54,7 @@ def measure(path, runner):
 
 
 @pytest.mark.parametrize(("rows", "layers"), [(32768, 0), (8, 16)], ids=["gathered", "dense"])
+@pytest.mark.linux
 def test_the_peak_is_close_to_ort_s_also_when_compiled_ahead(tmp_path, rows, layers):
     path, compiled = save(tmp_path, rows, layers), tmp_path / "compiled.onnx"
     assert main(["compile", str(path), "-o", str(compiled), "--placement", "all"]) == 0
@@ -66,6 +67,7 @@ def test_the_peak_is_close_to_ort_s_also_when_compiled_ahead(tmp_path, rows, lay
 
 
 @pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.linux
 def test_a_table_stays_mapped_at_any_offset_until_its_session_goes(tmp_path, offset):
     def is_mapped():
         gc.collect()
@@ -79,6 +81,7 @@ def test_a_table_stays_mapped_at_any_offset_until_its_session_goes(tmp_path, off
     assert not is_mapped()
 
 
+@pytest.mark.linux
 def test_a_file_whose_weights_are_all_packed_or_copied_is_let_go(tmp_path):
     session = support.compiled_session(save(tmp_path, 8, 1))
     (tmp_path / "weights").write_bytes(b"")

@@ -17,7 +17,7 @@ from omep.errors import OmepError, OmepWarning
 from omep.provider.provider import GUARD_VARIABLE
 from tests import support
 from tests.provider.doubles import MODEL, run, scripted_session, use_double
-from tests.provider.processes import page_faults, resident_megabytes, run_python
+from tests.provider.processes import SEGFAULT, page_faults, resident_megabytes, run_python
 
 TOUCH_MEGABYTES = """
   size_t bytes = (size_t)x[0] << 20;
@@ -63,6 +63,7 @@ def test_freed_scratch_is_used_again_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize("arena", [True, False])
+@pytest.mark.linux
 def test_only_the_first_run_faults_pages_in(monkeypatch, arena):
     use_double(monkeypatch, run=TOUCH_MEGABYTES)
     settings = support.session_options()
@@ -253,7 +254,7 @@ class TestGuardPages:
             from tests.provider.doubles import run, scripted_session
             run(scripted_session(pytest.MonkeyPatch(), run=sys.argv[1]), 1, 2, 3)
         """
-        run_python(code, fault, status=-signal.SIGSEGV, **{GUARD_VARIABLE: side})
+        run_python(code, fault, status=SEGFAULT, **{GUARD_VARIABLE: side})
 
 
 class TestHostCalls:

@@ -49,6 +49,10 @@ def _load_named(path: Path, copy: Path | None) -> ctypes.CDLL:
                     old.unlink()
         path = shutil.copyfile(path, copy)
     _loaded_paths.add(path)
+    if sys.platform == "win32":
+        from omep.native.platform.windows.folders import ansi_spelling
+
+        path = (ansi_spelling(path.parent) or path.parent) / path.name
     return ctypes.CDLL(str(path))
 
 

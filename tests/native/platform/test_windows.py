@@ -23,7 +23,7 @@ from omep.native.toolchain import compile_object, link_library
 from omep.provider.external_data import ExternalData
 from tests import support
 from tests.provider import models
-from tests.provider.processes import start_python
+from tests.provider.processes import run_python, start_python
 
 pytestmark = pytest.mark.windows
 
@@ -98,9 +98,24 @@ def test_an_entry_is_rebuilt_though_its_library_is_loaded(library, tmp_path):
         assert (entry.hit, (entry.folder / "note").read_text()) == (False, "sound")
 
 
+def share_with_everyone(path):
+    rules, descriptor = f"D:P(A;OICI;FA;;;{access.user()})(A;OICI;FA;;;WD)", ctypes.c_void_p()
+    parse = ctypes.windll.advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse(rules, 1, ctypes.byref(descriptor), None)
+    assert ctypes.windll.advapi32.SetFileSecurityW(str(path), 4, descriptor)
+
+
+def test_a_record_that_another_user_can_write_is_never_read(tmp_path):
+    cache = open_cache(tmp_path)
+    cache.write_record("plan", "key", 1)
+    share_with_everyone(cache.root / "plan" / "key" / "record.json")
+    assert cache.read_record("plan", "key") is None
+
+
 def test_a_cache_that_another_user_can_write_is_never_read(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    access.make_folder(tmp_path / "shared", f"D:P(A;OICI;FA;;;{access.user()})(A;OICI;FA;;;WD)")
+    (tmp_path / "shared").mkdir()
+    share_with_everyone(tmp_path / "shared")
     with pytest.warns(errors.OmepWarning, match="another user can write to .*shared"):
         root = open_cache(tmp_path / "shared").root
     assert root.parent == tmp_path.resolve()
@@ -170,7 +185,16 @@ def test_how_a_tool_ended_decides_the_error(status, error, words):
     assert type(raised.value) is error
 
 
-def test_a_model_its_weights_and_the_cache_may_have_any_name(tmp_path, monkeypatch):
+def test_the_provider_loads_from_a_cache_of_any_name(tmp_path):
+    code = """
+        from tests import support
+        from tests.provider import doubles
+        assert doubles.run(support.compiled_session(doubles.MODEL), 1) == [2.5]
+    """
+    run_python(code, OMEP_CACHE_DIR=tmp_path / "模型 ü")
+
+
+def test_a_model_and_its_weights_may_have_any_name(tmp_path, monkeypatch):
     (folder := tmp_path / "模型 ü").mkdir()
     model = models.classifier()
     onnx.external_data_helper.convert_model_to_external_data(model, location="ü.data")
@@ -184,5 +208,5 @@ def test_a_model_its_weights_and_the_cache_may_have_any_name(tmp_path, monkeypat
         return weight
 
     monkeypatch.setattr(ExternalData, "tensor", note)
-    models.check(support.compiled_session(folder / "MODEL.onnx", cache_dir=folder))
+    models.check(support.compiled_session(folder / "MODEL.onnx"))
     assert set(mapped) == {(folder / "ü.data").resolve()}

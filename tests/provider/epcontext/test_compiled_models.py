@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -47,7 +48,8 @@ def test_it_opens_in_another_folder_with_no_compiler_and_an_empty_cache(tmp_path
     folder = (tmp_path / "here").rename(tmp_path / "there")
     assert len(list(folder.iterdir())) == (1 if embed else 2)
     code = """
-        import subprocess, sys
+        import platform, subprocess, sys
+        platform.system()  # On Windows this starts a process, the first time.
         sys.modules["ziglang"] = subprocess.Popen = None
         import omep, onnxruntime
         omep.enable()
@@ -119,13 +121,13 @@ def test_another_cpu_gets_an_error_that_names_what_is_missing(tmp_path, monkeypa
         pytest.skip("the CPUs of this test are x86's")
     path = write(tmp_path, config={"omep.cpus": "avx2,neon"})
     monkeypatch.setenv("OMEP_CPU", "sse2")
-    with pytest.raises(CompiledModelError, match=r"no code for this CPU.*avx2.* or aarch64"):
+    with pytest.raises(CompiledModelError, match=r"no code for this CPU.*avx2.* or .*aarch64"):
         trusted(path)
 
 
 def flip_a_byte_of_code(model):
     context = attribute(model, "ep_cache_context")
-    at = context.s.index(b"\x7fELF") + 2000
+    at = context.s.index(b"MZx" if os.name == "nt" else b"\x7fELF") + 2000
     context.s = context.s[:at] + bytes([context.s[at] ^ 1]) + context.s[at + 1 :]
 
 

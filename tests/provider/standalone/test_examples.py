@@ -21,6 +21,8 @@ from tests.session.genai_folder import WORDS, write_folder
 
 EXAMPLES = ROOT / "examples" / "standalone"
 
+pytestmark = pytest.mark.linux
+
 
 def assert_prints_the_answer(done):
     (wanted,) = models.expected({"ids": np.ones(2, np.int64), "x": np.ones((2, 48), np.float32)})

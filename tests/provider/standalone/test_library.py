@@ -21,6 +21,8 @@ from tests.support import node, random
 
 COMPATIBILITY_KEY = "ep_compatibility_info.OnnxMlirProvider"
 
+pytestmark = pytest.mark.linux
+
 
 def assert_answers(result, model, feeds, **tolerances):
     assert not result.error

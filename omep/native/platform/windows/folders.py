@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import shutil
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from omep.native.platform.windows import access
+from omep.native.platform.windows import access, api
 
 _DELETE = 0x10000
 #: Deleting what a folder holds, changing its access list or its owner, and GENERIC_ALL.
@@ -21,6 +22,7 @@ _WRITING = _SWAPPING | _DELETE | 0x2 | 0x4 | 0x40000000
 #: A junction and a symbolic link.
 _LINK_TAGS = (0xA0000003, 0xA000000C)
 _PATIENCE_SECONDS = 3
+_LONGEST_PATH = 260
 
 
 def user_id() -> str:
@@ -31,6 +33,19 @@ def user_id() -> str:
 def temporary_folders() -> Iterator[Path]:
     with contextlib.suppress(FileNotFoundError):
         yield Path(tempfile.gettempdir())
+    if shared := os.environ.get("PROGRAMDATA"):
+        yield Path(shared)
+
+
+def ansi_spelling(folder: Path) -> Path | None:
+    """ONNX Runtime registers a library only by a path in the system's ANSI code page."""
+    short = ctypes.create_unicode_buffer(_LONGEST_PATH)
+    api.function("kernel32", "GetShortPathNameW", "u:wpu")(str(folder), short, len(short))
+    for spelling in filter(None, (str(folder), short.value)):
+        with contextlib.suppress(UnicodeError):
+            spelling.encode("mbcs")
+            return Path(spelling)
+    return None
 
 
 def others_can_write(path: Path) -> bool:
@@ -43,6 +58,8 @@ def why_not_loadable(folder: Path) -> str | None:
     """A folder above this one may take new files, as ``C:\\`` does, but none may be swapped."""
     if others_can_write(folder):
         return f"another user can write to {folder}"
+    if ansi_spelling(folder) is None:
+        return "ONNX Runtime cannot spell its name"
     for path in folder.parents:
         # A service may pass through folders whose access lists it cannot read.
         with contextlib.suppress(PermissionError):
