@@ -16,6 +16,10 @@ def pytest_configure():
     gc.set_threshold(50_000)
 
 
+#: onnx-mlir runs on Linux alone.
+collect_ignore = [] if sys.platform == "linux" else ["compilers/onnx_mlir"]
+
+
 def pytest_runtest_setup(item):
     for mark, system in (("linux", "linux"), ("windows", "win32")):
         if item.get_closest_marker(mark) and sys.platform != system:

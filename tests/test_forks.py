@@ -36,6 +36,7 @@ thread.join()
 
 
 @pytest.mark.parametrize("module", ["omep.session.patch", "omep.compilers.embedded.pipeline"])
+@pytest.mark.linux
 def test_the_child_can_make_a_session_of_its_own(tmp_path, module):
     """The thread holds the module's import lock when the fork is asked for."""
     output, errors = run_python(PROGRAM, save(tmp_path), module, OMEP_CACHE_DIR=tmp_path / "cache")

@@ -89,6 +89,7 @@ def environment(tmp_path):
     return Environment(tmp_path / "an environment")
 
 
+@pytest.mark.linux
 def test_a_wheel_from_installing_to_uninstalling(source, environment):
     environment.run(*PIP, "wheel", *OFFLINE, source)
     (wheel,) = environment.folder.glob("omep-*-py3-none-any.whl")
@@ -112,6 +113,7 @@ def test_a_wheel_from_installing_to_uninstalling(source, environment):
     assert [path.name for path in environment.packages.iterdir()] == ["borrowed.pth"]
 
 
+@pytest.mark.linux
 def test_a_git_url_built_with_the_hook_on(source, environment):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Add omep"]):
@@ -121,6 +123,7 @@ def test_a_git_url_built_with_the_hook_on(source, environment):
     assert environment.run("program.py") == BOTH_ANSWERS
 
 
+@pytest.mark.linux
 def test_an_editable_install_has_the_hook_and_outlives_its_source(source, environment):
     environment.install("--editable", source)
     assert environment.run("-c", LISTED, OMEP_ENABLE="1") == "True"
@@ -128,6 +131,7 @@ def test_an_editable_install_has_the_hook_and_outlives_its_source(source, enviro
     assert environment.run("-c", LISTED, OMEP_ENABLE="1") == "False"
 
 
+@pytest.mark.linux
 def test_workers_get_the_hook_where_no_pth_file_is_read(source, environment):
     (source / "sitecustomize.py").write_text("import os; os.environ['SEEN'] = str(os.getpid())")
     assert environment.run("program.py", "enable", PYTHONPATH=str(source)) == BOTH_ANSWERS

@@ -70,6 +70,7 @@ def hub_double(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.linux
 def test_external_data_lies_beside_its_model_in_each_revision(hub_double, tmp_path):
     """The hub's client reads its settings as it is imported, so it gets a process of its own."""
     code = """if True:

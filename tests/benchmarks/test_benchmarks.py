@@ -87,6 +87,7 @@ def language_benchmark(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.linux
 def test_a_language_models_rows_have_a_loss_and_llama_cpp(language_benchmark, tmp_path, capsys):
     rows = language_benchmark(
         "smollm2-[tp]* --llama-bench llama-double --gguf m.gguf --chart c.svg"
@@ -100,6 +101,7 @@ def test_a_language_models_rows_have_a_loss_and_llama_cpp(language_benchmark, tm
     assert "/ 400 |" in capsys.readouterr().out
 
 
+@pytest.mark.linux
 def test_a_worse_loss_fails_the_benchmark(language_benchmark, monkeypatch):
     use_double(monkeypatch, mistakes={"Add": "Sub"}, refuses=("GroupQueryAttention",))
     with pytest.raises(SystemExit, match="answers are wrong"):

@@ -88,6 +88,7 @@ def test_bad_flags(omep, model, flags, words):
     assert_one_line(omep("bench", model, *flags), words)
 
 
+@pytest.mark.linux
 def test_the_page_never_replaces_the_model(omep, model, tmp_path):
     before = model.read_bytes()
     (tmp_path / "link.html").symlink_to(model)

@@ -52,6 +52,7 @@ def test_a_bad_command_line_is_one_line(omep, tmp_path, words):
     assert (outcome.status, len(outcome.err.splitlines())) == (2, 1)
 
 
+@pytest.mark.linux
 def test_a_signal_reaches_the_program_and_shows_in_the_exit_code(tmp_path):
     (tmp_path / "wait.py").write_text("import time; print(flush=True); time.sleep(300)")
     argv = [sys.executable, "-m", "omep", "run", tmp_path / "wait.py"]

@@ -1,5 +1,4 @@
 import os
-import pwd
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ import pytest
 from omep.errors import CacheError, OmepWarning
 from omep.native import cache as cache_module
 from omep.native.cache import open_cache
+
+READ_ONLY, NO_EXEC = (getattr(os, name, 0) for name in ("ST_RDONLY", "ST_NOEXEC"))
 
 
 @pytest.fixture
@@ -45,6 +46,7 @@ with open_cache(pathlib.Path(sys.argv[1])).entry("region", "key", build) as entr
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.linux
 def test_an_entry_is_built_once_and_is_private_whatever_the_umask(tmp_path):
     usual = os.umask(0)
     try:
@@ -75,6 +77,7 @@ def _give_away(path):
         _give_away,
     ],
 )
+@pytest.mark.linux
 def test_a_damaged_or_exposed_entry_is_rebuilt(cache, damage):
     is_hit(cache)
     damage(cache.root / "region" / "key" / "data" / "library")
@@ -93,6 +96,7 @@ def test_a_kill_in_the_middle_leaves_no_entry_and_no_lock(cache):
     assert not list(cache.root.glob("region/key/partial-*"))
 
 
+@pytest.mark.linux
 def test_a_disk_that_fills_is_one_clear_error(cache):
     def fill(folder):
         (folder / "library").symlink_to("/dev/full")
@@ -126,7 +130,7 @@ def _disk_double(monkeypatch, cache, **facts):
     """Root can write anywhere, and a test cannot mount: the system's answers are doubled."""
     real_statvfs, real_access = os.statvfs, os.access
     disk = SimpleNamespace(**{"f_flag": 0, "f_blocks": 9, "f_bavail": 10**9, "f_frsize": 1} | facts)
-    writable = not disk.f_flag & os.ST_RDONLY
+    writable = not disk.f_flag & READ_ONLY
     monkeypatch.setattr(os, "statvfs", lambda p: disk if p == cache.root else real_statvfs(p))
     monkeypatch.setattr(
         os, "access", lambda p, m: writable if p == cache.root else real_access(p, m)
@@ -136,11 +140,12 @@ def _disk_double(monkeypatch, cache, **facts):
 @pytest.mark.parametrize(
     ("facts", "words", "still_read"),
     [
-        ({"f_flag": os.ST_RDONLY}, "read-only", True),
+        ({"f_flag": READ_ONLY}, "read-only", True),
         ({"f_bavail": 0}, "full", True),
-        ({"f_flag": os.ST_NOEXEC}, "noexec", False),
+        ({"f_flag": NO_EXEC}, "noexec", False),
     ],
 )
+@pytest.mark.linux
 def test_an_unfit_disk_gives_way_to_a_temporary_folder(
     cache, monkeypatch, facts, words, still_read
 ):
@@ -153,6 +158,7 @@ def test_an_unfit_disk_gives_way_to_a_temporary_folder(
 
 
 @pytest.mark.parametrize("exposed", ["root", "parent"])
+@pytest.mark.linux
 def test_a_folder_that_another_user_can_write_is_never_read(cache, exposed):
     is_hit(cache)
     (cache.root if exposed == "root" else cache.root.parent).chmod(0o777)
@@ -160,11 +166,13 @@ def test_a_folder_that_another_user_can_write_is_never_read(cache, exposed):
         assert not is_hit(open_cache(cache.root.parent))
 
 
+@pytest.mark.linux
 def test_a_sticky_shared_folder_will_do(cache):
     cache.root.parent.chmod(0o1777)
     assert open_cache(cache.root.parent).root == cache.root
 
 
+@pytest.mark.linux
 def test_a_home_that_cannot_hold_a_cache_is_no_error(cache, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.delenv("OMEP_CACHE_DIR")
@@ -175,10 +183,11 @@ def test_a_home_that_cannot_hold_a_cache_is_no_error(cache, tmp_path, monkeypatc
         open_cache(None)
 
 
+@pytest.mark.linux
 def test_a_user_with_no_home_gets_a_temporary_folder(cache, monkeypatch):
     for name in ("OMEP_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(pwd, "getpwuid", lambda uid: {}[uid])
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
     found = open_cache(None)
     assert (found.root.parent.name, is_hit(found)) == ("temporary", False)
     assert "this user has none" in found.note

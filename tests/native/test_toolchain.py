@@ -28,18 +28,20 @@ def build(folder, source, flags=(), libc=False):
 
 
 def test_a_library_finds_libm_in_the_process(tmp_path):
-    source = '#include "region_abi.h"\ndouble f(double x) { return __builtin_cbrt(x); }'
+    source = '#include "platform/freestanding.h"\nEXPORT double f(double x) { return __builtin_cbrt(x); }'
     library = load_library(build(tmp_path / "a $b 'ü' 模型", source))
     library.f.restype = ctypes.c_double
     assert library.f(ctypes.c_double(8)) == pytest.approx(2)
 
 
+@pytest.mark.linux
 def test_a_rebuilt_library_is_not_mistaken_for_the_old_one(tmp_path):
     libraries = [load_library(build(tmp_path, f"int f(void) {{ return {n}; }}")) for n in (5, 6)]
     (tmp_path / "a.so").write_bytes(b"")
     assert [library.f() for library in libraries] == [5, 6]
 
 
+@pytest.mark.linux
 def test_a_missing_function_fails_at_load(tmp_path):
     with pytest.raises(errors.CompileError, match="nowhere_defined"):
         load_library(
@@ -56,6 +58,7 @@ def test_a_missing_function_fails_at_load(tmp_path):
         ("neon-dotprod", "__ARM_FEATURE_DOTPROD"),
     ],
 )
+@pytest.mark.linux
 def test_any_host_builds_for_any_cpu(tmp_path, name, macro):
     source = f"#include <stdlib.h>\nint f(void) {{ return {macro}; }}"
     machine = build(tmp_path, source, cpu.named_cpu(name).flags, libc=True).read_bytes()[18]
@@ -75,6 +78,7 @@ def test_an_error_has_the_compilers_words(tmp_path):
         ("echo 'No space left on device'; exit 1", errors.CacheError),
     ],
 )
+@pytest.mark.linux
 def test_how_a_tool_ended_decides_the_error(script, error, tmp_path):
     with pytest.raises(errors.OmepError) as raised:
         run_tool(["sh", "-c", script], 600, tmp_path)
@@ -105,6 +109,7 @@ def soon(condition):
     return condition()
 
 
+@pytest.mark.linux
 def test_a_timeout_ends_the_tools_children_too(tmp_path):
     with pytest.raises(errors.CompileTimeoutError):
         run_tool(["sh", "-c", "sleep 600 & echo $! > child; wait"], 1, tmp_path)
@@ -115,6 +120,7 @@ def test_a_timeout_ends_the_tools_children_too(tmp_path):
 @pytest.mark.parametrize(
     "tool", ["echo $$ > pid; %s; exec sleep 90", "sleep 90 & echo $! > pid; %s; wait"]
 )
+@pytest.mark.linux
 def test_a_tool_ends_with_the_process_that_ran_it(tmp_path, ending, tool):
     code = """
         import sys
@@ -131,6 +137,7 @@ def test_a_tool_ends_with_the_process_that_ran_it(tmp_path, ending, tool):
     assert not (tmp_path / "never").exists()
 
 
+@pytest.mark.linux
 def test_compile_jobs_stay_within_the_cpus_that_the_process_may_use():
     usual = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(usual)])
@@ -170,6 +177,7 @@ def test_omep_cpu_only_lowers_the_cpu(monkeypatch):
         cpu.host_cpu()
 
 
+@pytest.mark.linux
 def test_an_unsupported_platform_is_named(monkeypatch):
     assert unsupported_platform() is None
     monkeypatch.setattr(Platform, "host", lambda: Platform("freebsd14", "x86_64"))

@@ -5,6 +5,7 @@ and proves nothing about a real compiler.
 """
 
 import functools
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
@@ -26,8 +27,10 @@ def small_library(answer=1):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "a.c").write_text(
-            f"int omep_region_abi(void) {{ return {answer}; }}"
-            "int omep_region_prepare(void) { return 0; } int omep_region_run(void) { return 2; }"
+            '#include "platform/freestanding.h"\n'
+            f"EXPORT int omep_region_abi(void) {{ return {answer}; }}"
+            "EXPORT int omep_region_prepare(void) { return 0; }"
+            "EXPORT int omep_region_run(void) { return 2; }"
         )
         compile_object(folder / "a.c", folder / "a.o", [], 600)
         link_library([folder / "a.o"], folder / "a.so", 600)
@@ -70,7 +73,7 @@ class CompilerDouble(Compiler):
         self.compiled.append(op_types)
         (folder / "source.txt").write_text(" ".join(op_types))
         if set(op_types) & set(self.hangs_on):
-            run_tool(["sleep", "600"], timeout)
+            run_tool([sys.executable, "-Sc", "import time; time.sleep(600)"], timeout)
         if set(op_types) & set(self.fails_on) or len(op_types) > self.largest_region:
             raise CompileError("the double's own words")
         nodes = [replace(n, op_type=self.mistakes.get(n.op_type, n.op_type)) for n in region.nodes]

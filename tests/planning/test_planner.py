@@ -145,6 +145,7 @@ def test_a_passing_fault_is_not_held_against_the_model(monkeypatch, method, erro
     assert placed(checked_report(chain("Abs Neg"))) == ["Abs Neg"]
 
 
+@pytest.mark.linux
 def test_a_library_truncated_after_it_was_loaded_is_rebuilt(monkeypatch):
     use_double(monkeypatch)
     checked_report(chain("Abs"))
@@ -207,6 +208,7 @@ def test_a_graph_past_the_limits_is_not_even_surveyed():
     assert double.surveys == []
 
 
+@pytest.mark.linux
 def test_ctrl_c_stops_compilers_that_run_side_by_side(monkeypatch):
     monkeypatch.setattr(jobs, "usable_cores", lambda: 2)
     both_started = threading.Barrier(

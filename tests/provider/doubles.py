@@ -10,17 +10,18 @@ from omep.planning import planner
 from tests import support
 
 _SOURCE = """
+#include "platform/freestanding.h"
 #include "region_abi.h"
 %(helpers)s
-int omep_region_abi(void) { return OMEP_ABI_VERSION; }
-int omep_region_prepare(omep_runtime *rt, const omep_tensor *weights, void **state) {
+EXPORT int omep_region_abi(void) { return OMEP_ABI_VERSION; }
+EXPORT int omep_region_prepare(omep_runtime *rt, const omep_tensor *weights, void **state) {
   float *kept = *state = rt->keep(rt, sizeof(float));
   if (!kept) return OMEP_NO_MEMORY;
   *kept = *(const float *)weights[0].data;
   %(prepare)s
   return OMEP_OK;
 }
-int omep_region_run(omep_runtime *rt, const void *state, const omep_tensor *inputs) {
+EXPORT int omep_region_run(omep_runtime *rt, const void *state, const omep_tensor *inputs) {
   const float *x = inputs[0].data;
   int64_t n = inputs[0].shape[0];
   float *y = %(output)s;

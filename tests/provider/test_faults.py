@@ -192,6 +192,7 @@ def test_a_cache_that_refuses_writes_leaves_the_model_on_ort(monkeypatch):
 
 
 @pytest.mark.parametrize(("mount", "compiled"), [("size=16k", None), ("ro", "1"), ("noexec", "1")])
+@pytest.mark.linux
 def test_a_cache_on_a_full_read_only_or_noexec_disk(tmp_path, mount, compiled):
     """The disk is a tmpfs in a mount namespace of the test's own."""
 

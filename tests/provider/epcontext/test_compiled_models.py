@@ -113,7 +113,7 @@ def test_without_trust_nothing_is_unpacked_or_loaded(tmp_path):
     path = write(tmp_path)
     with pytest.raises(CompiledModelError, match="trust_compiled_model"):
         support.provider_session(path, on_error="fallback", cache_dir=tmp_path / "cache")
-    assert not any((tmp_path / "cache").rglob("*.so"))
+    assert not any((tmp_path / "cache").rglob("region.*"))
 
 
 def test_another_cpu_gets_an_error_that_names_what_is_missing(tmp_path, monkeypatch):

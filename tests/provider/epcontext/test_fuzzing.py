@@ -72,6 +72,7 @@ def prepare(folder, compiler, *flags):
 
 
 @pytest.mark.skipif(not shutil.which("gcc") or SYSTEM != "linux", reason="needs Linux and gcc")
+@pytest.mark.linux
 def test_damage_is_an_error_and_never_a_crash(tmp_path):
     argv = [prepare(tmp_path, "gcc", "-Og"), "6000", *sorted((tmp_path / "seeds").iterdir())]
     done = subprocess.run(argv, capture_output=True, text=True, errors="replace")

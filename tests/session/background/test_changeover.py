@@ -168,6 +168,7 @@ assert session.report().state == "compiling" and is_right(session)
 """
 
 
+@pytest.mark.linux
 def test_with_an_empty_cache_a_fork_changes_over_too_though_its_parent_exits(tmp_path):
     code = """
 if os.fork() == 0:
@@ -180,6 +181,7 @@ if os.fork() == 0:
     assert run_python(PROGRAM + code, OMEP_CACHE_DIR=tmp_path)[0] == "ready 1\n"
 
 
+@pytest.mark.linux
 def test_an_exit_during_the_compile_leaves_no_process_and_no_file(tmp_path):
     code = """
 def workers():

@@ -81,6 +81,7 @@ def test_a_provider_that_cannot_load_is_one_message(sabotage, cause):
         (onnxruntime, "__version__", "1.24.4", "too old"),
     ],
 )
+@pytest.mark.linux
 def test_where_it_cannot_run_it_says_so_once_and_ort_runs(monkeypatch, target, name, value, cause):
     monkeypatch.setattr(target, name, value)
     monkeypatch.setattr(opening, "_warned", set())

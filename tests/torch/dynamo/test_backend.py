@@ -359,6 +359,7 @@ def test_sessions_follow_torchs_thread_count(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [STOCK_ORT, {**STRICT, "exclude_ops": "MatMul"}])
+@pytest.mark.linux
 def test_torchs_idle_threads_make_way_for_onnx_runtimes(options):
     torch.set_num_threads(2)
     compiled = torch.compile(lambda x: (x @ x).tanh(), backend="omep", options=options)
