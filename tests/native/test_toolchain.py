@@ -28,7 +28,8 @@ def build(folder, source, flags=(), libc=False):
 
 
 def test_a_library_finds_libm_in_the_process(tmp_path):
-    source = '#include "platform/freestanding.h"\nEXPORT double f(double x) { return __builtin_cbrt(x); }'
+    source = '#include "platform/freestanding.h"\n'
+    source += "EXPORT double f(double x) { return __builtin_cbrt(x); }"
     library = load_library(build(tmp_path / "a $b 'ü' 模型", source))
     library.f.restype = ctypes.c_double
     assert library.f(ctypes.c_double(8)) == pytest.approx(2)
