@@ -2,6 +2,7 @@
 
 pip install rapidocr piper-tts fastembed
 python -m benchmarks.apps
+python -m benchmarks.apps fastembed_mixed
 """
 
 import argparse
@@ -15,16 +16,38 @@ import numpy as np
 from benchmarks.apps import programs
 from omep.comparison.measures import relative_error
 
-RUNNERS = {"ort": [], "omep": ["-m", "omep", "run"]}
+OMEP = ["-m", "omep", "run"]
+RUNNERS = {"ORT": [], "omep": OMEP}
+#: fastembed pools outside its model, so only this option lets omep skip the padded tokens.
+MORE_RUNNERS = {"fastembed_mixed": {"omep with padding=skip": [*OMEP, "--padding", "skip"]}}
 
 
 def measure(runner, name, calls):
-    argv = [sys.executable, *RUNNERS[runner], programs.__file__, name, str(calls)]
+    argv = [sys.executable, *runner, programs.__file__, name, str(calls)]
     done = subprocess.run(argv, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     account = [line for line in done.stderr.splitlines() if line.startswith("omep: ")]
     return {**json.loads(done.stdout.splitlines()[-1]), "account": account}
+
+
+def compare(name, rounds, calls):
+    runners = RUNNERS | MORE_RUNNERS.get(name, {})
+    ours = [label for label in runners if label != "ORT"]
+    for label in ours:
+        measure(runners[label], name, 1)  # downloads and compiles
+    runs = [
+        {k: measure(runner, name, calls) for k, runner in runners.items()} for _ in range(rounds)
+    ]
+    for label in ours:
+        got, wanted = (np.array(runs[-1][k]["result"]) for k in (label, "ORT"))
+        error = relative_error(got, wanted)
+        print(
+            f"{name}, {label}: largest error {error:.1e}", *runs[-1][label]["account"], sep="\n  "
+        )
+        for key, what in (("first", "start to first result"), ("call", "each later call")):
+            ort, omep = (statistics.median(run[k][key] for run in runs) for k in ("ORT", label))
+            print(f"  {what}: ORT {ort:.3f} s, omep {omep:.3f} s, {ort / omep:.2f}×")
 
 
 def main():
@@ -34,14 +57,7 @@ def main():
     parser.add_argument("--calls", type=int, default=5)
     args = parser.parse_args()
     for name in args.names:
-        measure("omep", name, 1)  # downloads and compiles
-        rounds = [{r: measure(r, name, args.calls) for r in RUNNERS} for _ in range(args.rounds)]
-        last = rounds[-1]
-        error = relative_error(np.array(last["omep"]["result"]), np.array(last["ort"]["result"]))
-        print(f"{name}: largest error {error:.1e}", *last["omep"]["account"], sep="\n  ")
-        for key, label in (("first", "start to first result"), ("call", "each later call")):
-            ort, omep = (statistics.median(each[r][key] for each in rounds) for r in RUNNERS)
-            print(f"  {label}: ORT {ort:.3f} s, omep {omep:.3f} s, {ort / omep:.2f}×")
+        compare(name, args.rounds, args.calls)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Run one with `python benchmarks/apps/programs.py NAME`. It prints its times and its result."""
 
+import itertools
 import json
+import re
 import statistics
 import sys
 import time
@@ -37,19 +39,30 @@ def piper():
     ]
 
 
-def fastembed():
-    """Embeds 32 passages with MiniLM."""
+def _embedder(passages):
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
     name = "Xenova/all-MiniLM-L6-v2"
     TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384)
     model = TextEmbedding(name)
-    passages = [f"{number}. " + SENTENCE * (1 + number % 4) for number in range(32)]
     return lambda: [x for vector in model.embed(passages) for x in vector.tolist()]
 
 
-PROGRAMS = {"rapidocr": rapidocr, "piper": piper, "fastembed": fastembed}
+def fastembed():
+    """Embeds 32 passages with MiniLM."""
+    return _embedder([f"{number}. " + SENTENCE * (1 + number % 4) for number in range(32)])
+
+
+def fastembed_mixed():
+    """The same, with lengths spread evenly from 16 tokens to 128, in no order."""
+    words = itertools.cycle(re.findall("[a-z]+", SENTENCE.lower()))
+    # Each of these words is one token, and the tokenizer adds two.
+    counts = [14 + 112 * (13 * number % 32) // 31 for number in range(32)]
+    return _embedder([" ".join(itertools.islice(words, count)) for count in counts])
+
+
+PROGRAMS = {program.__name__: program for program in (rapidocr, piper, fastembed, fastembed_mixed)}
 
 
 def main():
