@@ -17,7 +17,7 @@ from omep.graph.substitution import Substitution
 from omep.graph.symbolic import Size
 
 
-def _cancelled(pair: Iterable[Size], nonzero: Sequence[Size] = ()) -> tuple[Size, Size]:
+def cancelled(pair: Iterable[Size], nonzero: Sequence[Size] = ()) -> tuple[Size, Size]:
     """Equal element counts, without the factors that they share."""
     a, b = pair
     scale = math.gcd(*(coefficient for size in (a, b) for _, coefficient in sym.terms_of(size)))
@@ -54,7 +54,7 @@ def equal_input_sizes(
         size for size in sizes if any(sym.exact_quotient(d, size) is not None for d in divisors)
     ]
     for step in equalities(steps):
-        pair = _cancelled(step.values, nonzero)
+        pair = cancelled(step.values, nonzero)
         if all(isinstance(size, int) or size in order for size in pair):
             first, later = sorted(map(first_of_class, pair), key=lambda s: order.get(s, -1))
             if later in order and later != first:
@@ -72,7 +72,7 @@ def settled_broadcasts(steps: Sequence[Step], divisors: Sequence[Size]) -> dict[
     A model that reshapes the result by that operand's sizes requires it, for instance to find the
     number of heads. Factors of the divisors are taken not to be 0, as above.
     """
-    pairs = [_cancelled(step.values) for step in equalities(steps)]
+    pairs = [cancelled(step.values) for step in equalities(steps)]
     pairs += [(b, a) for a, b in pairs]
     numbers = {atom: b for a, b in pairs if isinstance(b, int) and (atom := sym.as_atom(a))}
     numbers = {atom: n for atom, n in numbers.items() if not atom.is_symbol}
@@ -83,7 +83,7 @@ def settled_broadcasts(steps: Sequence[Step], divisors: Sequence[Size]) -> dict[
         settled = {atom: size for result, size in found.items() if (atom := sym.as_atom(result))}
         known = Substitution({**numbers, **settled})
         for pair in dict.fromkeys(pairs):
-            sides = _cancelled(map(known, pair), nonzero)
+            sides = cancelled(map(known, pair), nonzero)
             results, operands = map(factors, sides)
             are_plain = sides == (sym.product(results), sym.product(operands))
             if are_plain and len(results) == len(operands) < 4 and set(operands) <= set(nonzero):

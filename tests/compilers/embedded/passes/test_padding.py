@@ -323,6 +323,27 @@ def test_heads_that_a_reshape_counts_from_another_input():
     check_skipped([first(e.layer(e.x, "added"))])
 
 
+def test_heads_that_are_joined_by_the_shape_of_the_states():
+    """The mask may still broadcast the batch, if there are no tokens."""
+    masks = [*MASKS, prefixes(6, 4), prefixes(0), prefixes(0, 0, 0)]
+    states = [*states_for(MASKS), *(random(*shape, WIDTH) for shape in ((3, 6), (1, 0), (1, 0)))]
+    e = Encoder(masks, states)
+    shape = op("Concat", op("Shape", e.x, end=2), int64(WIDTH), axis=0)
+    e.merge = lambda x: op("Reshape", x, shape, allowzero=1)
+    check_skipped([op("ReduceSum", op("Mul", e.hidden(), e.column()), int64(1))])
+
+
+def test_attention_operators_whose_operands_have_a_bias():
+    e = Encoder()
+    mask, attributes = op("Cast", e.mask, to=6), {"mask_filter_value": float(LOWEST), **MICROSOFT}
+    inputs = [e.linear(e.x) for _ in "qkv"]
+    x = op("MultiHeadAttention", *inputs, None, mask, num_heads=HEADS, **attributes)
+    pairs = op("Mul", e.keys(), op("Unsqueeze", op("Mul", e.mask, number(0)), int64(1, 3)))
+    seen = op("Cast", op("Add", pairs, e.keys()), to=9)
+    x = e.merge(op("Transpose", op("Attention", *map(e.heads, [x] * 3), seen), perm=[0, 2, 1, 3]))
+    check_skipped([e.mean(x)])
+
+
 def test_a_fixed_scale_shares_nothing_between_tokens():
     e = Encoder()
     zero, weights = number(120, np.uint8), np.eye(WIDTH, dtype=np.int8)

@@ -59,6 +59,9 @@ def attention_of(b: Builder, q: Tensor, k: Tensor, v: Tensor, scale: float | Non
     if not isinstance(size, int) or not isinstance(group, int) or 0 in (size, group):
         raise UnsupportedError("the number or the size of the heads is not static")
 
+    # Stored by token, a projection's bias joins its epilogue, and padded tokens can be skipped.
+    q, k, v = (x if x.is_view else b.contiguous_along(x, -1) for x in (q, k, v))
+
     def for_each_head(x: Tensor) -> Tensor:
         x = x.restrided((batch, shared, keys, x.shape[3]), lambda strides: strides)
         return x.permuted([0, 1, None, 2, 3]).broadcast_to((batch, shared, group, *x.shape[2:]))

@@ -33,9 +33,10 @@ def _prove(program: Program) -> Proof | None:
     attention = _first_masked_attention(program)
     if attention is None:
         return None
-    sequences, *_, tokens = attention.scores_shape
+    sequences, *_, keys = attention.scores_shape
+    tokens = Extent(keys, program.steps)
     with contextlib.suppress(PaddingMattersError):
-        return Proof(program, Grid(*(Extent(size, program.steps) for size in (sequences, tokens))))
+        return Proof(program, Grid(Extent(sequences, program.steps, tokens), tokens))
     return None
 
 

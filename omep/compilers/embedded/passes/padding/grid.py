@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from omep.compilers.embedded.equalities import equalities, factors
+from omep.compilers.embedded.equalities import cancelled, equalities, factors
 from omep.compilers.embedded.ir.expr import Expr, Load, Reduce, Strided, loads, walk
 from omep.compilers.embedded.ir.steps import Step
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
@@ -23,12 +23,15 @@ Arrangement = Callable[[Tensor], Tensor]
 class Extent:
     """The size of an axis, and what the program's checks say of other sizes."""
 
-    def __init__(self, size: Size, steps: Sequence[Step]) -> None:
+    def __init__(self, size: Size, steps: Sequence[Step], inner: Extent | None = None) -> None:
         self.size = size
         self._equals = [size]
         for check in equalities(steps):
             if any(map(self.is_whole, check.values)):
                 self._equals += (x for x in check.values if x not in self._equals)
+        #: The sizes that equal it unless the inner axis is empty, as a Reshape's count shows.
+        pairs = (cancelled(check.values, inner._equals) for check in equalities(steps) if inner)
+        self._twins = [x for pair in pairs if any(map(self.is_whole, pair)) for x in pair]
 
     def admits(self, size: Size) -> bool:
         """Whether a size is this one, unless that turns out 1 and is broadcast."""
@@ -44,9 +47,13 @@ class Extent:
         """Whether a size is always this one."""
         return self.admits(size) and self.is_part_of(size)
 
+    def spans(self, size: Size) -> bool:
+        """Whether a size is this one wherever there are any elements."""
+        return self.is_whole(size) or size in self._twins
+
     def covers(self, size: Size, other: Size) -> bool:
-        """Whether a size is 1 only if an admitted other one is."""
-        return self.is_part_of(size) or _includes(size, other)
+        """Whether a size is 1 only if an admitted other one is, or there are no elements."""
+        return self.is_part_of(size) or size in self._twins or _includes(size, other)
 
     def steps_by(self, stride: Size, size: Size, unit: Size, stored: Size) -> bool:
         """Whether an axis visits each of so many stored entries, which lie a unit apart."""

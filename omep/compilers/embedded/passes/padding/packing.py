@@ -114,7 +114,7 @@ class TokenPacking:
     ) -> Loop:
         """Fills a buffer of the old layout. Tokens that are not real get zeros by default."""
         layout = self._proof.layouts[buffer]
-        shape = (layout.sequences, layout.groups, layout.tokens, layout.width)
+        shape = (self._proof.grid.sequences.size, layout.groups, layout.tokens, layout.width)
         start, length = (x.permuted([0, None, None, None]) for x in (self._starts, self._lengths))
         token = position(shape, 2)
         # Both sides of a choice are computed, so the row must exist.

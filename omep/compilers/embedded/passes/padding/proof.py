@@ -234,7 +234,8 @@ class Proof:
 
     def _require_whole(self, buffer: Buffer) -> None:
         layout = self.layouts[buffer]
-        if not self.grid.is_whole(layout.sequences, layout.tokens):
+        sequences, tokens = self.grid.sequences, self.grid.tokens
+        if not (sequences.spans(layout.sequences) and tokens.is_whole(layout.tokens)):
             raise PaddingMattersError
 
     def _add_exit(self, buffer: Buffer, otherwise: Const | None = None) -> None:
