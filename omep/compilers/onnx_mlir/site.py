@@ -223,6 +223,13 @@ class Site:
         assert value is not None
         return value
 
+    def hidden(self, sizes: StagedValue) -> StagedValue:
+        """The same integers, from a node that onnx-mlir's analysis of sizes cannot see through."""
+        least = self.literal(np.iinfo(sizes.dtype.numpy).min, sizes.dtype)
+        result = Site(self.program, "Max", [sizes, least]).output(sizes.shape)
+        result.elements, result.bounds = sizes.elements, sizes.bounds
+        return result
+
     def dimensions(self, value: StagedValue, axes: Sequence[int]) -> StagedValue:
         """A tensor that holds some of the value's sizes."""
         if not axes:

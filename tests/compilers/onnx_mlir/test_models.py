@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.support import (
     assert_matches_ort,
@@ -228,3 +229,25 @@ def test_a_constant_with_more_axes_does_not_mix_up_the_sizes(route):
     ]
     source = model(nodes, {"x": ["n", "m"]}, "b c y z", {"bias": random(3, 1, 1) / 9})
     assert_matches_ort(source, {"x": random(4, 6)}, optimize=False, **route)
+
+
+def test_a_shape_may_have_a_part_that_is_an_input(route):
+    nodes = [
+        *(node("Tanh", "x", "a"), node("Shape", "a", "rows", end=1)),
+        *(node("Concat", "rows rest", "target", axis=0), node("Reshape", "a target", "y")),
+    ]
+    source = model(nodes, [tensor("x", ["n", "m"]), tensor("rest", [1], np.int64)], "y")
+    assert_matches_ort(source, {"x": random(4, 6), "rest": int64(-1)}, optimize=False, **route)
+
+
+def test_the_last_part_of_a_split_may_be_empty(route):
+    source = model([node("Split", "x", "a b c", num_outputs=3)], {"x": ["n"]}, "a b c")
+    assert_matches_ort(source, [{"x": random(2)}, {"x": random(7)}], **route)
+
+
+def test_normalizing_no_rows_beside_other_work_is_an_error_and_no_crash(route):
+    nodes = [node("RMSNormalization", "x scale", "y"), node("Tanh", "scale", "z")]
+    source = model(nodes, {"x": [3, "n", "m"], "scale": [4]}, "y z", opset=23)
+    session = assert_matches_ort(source, {"x": random(3, 2, 4), "scale": random(4)}, **route)
+    with pytest.raises(Fail, match="cannot take the mean of nothing"):
+        session.run(None, {"x": random(3, 0, 4), "scale": random(4)})

@@ -57,13 +57,6 @@ def _apply(site: Site, dtype: DType | None = None) -> StagedValue:
     return site.follow(result, on_sizes, *site.present)
 
 
-def _hidden(site: Site, sizes: StagedValue) -> StagedValue:
-    """The same integers, from a node that onnx-mlir's analysis of sizes does not see through."""
-    result = Site(site.program, "Max", [sizes, site.literal(-(2**63))]).output(sizes.shape)
-    result.elements = sizes.elements
-    return result
-
-
 @takes("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh", FLOATS)
 @takes("Ceil Floor Round Erf Exp Log Sqrt Reciprocal", FLOATS)
 @takes("Elu Gelu HardSwish LeakyRelu Mish Selu Sigmoid", FLOATS)
@@ -93,7 +86,7 @@ def add(site: Site) -> StagedValue:
             site[position] = site.emit("Unsqueeze", value, site.literal(range(rank - value.rank)))
     result = _apply(site)
     is_size = result.elements is not None and result.constant is None
-    return _hidden(site, result) if is_size else result
+    return site.hidden(result) if is_size else result
 
 
 @takes("Celu HardSigmoid", FLOATS)
@@ -220,7 +213,7 @@ def cast(site: Site) -> StagedValue:
     if target == DType.INT64 and x.constant is None and site.program.is_trackable(result):
         # onnx-mlir's analysis of sizes never ends if a Cast gives it a shape, as in models from
         # TensorFlow.
-        result = _hidden(site, result)
+        result = site.hidden(result)
 
     def convert(size: Size) -> Size:
         if target == DType.BOOL:

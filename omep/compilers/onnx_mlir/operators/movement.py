@@ -135,7 +135,13 @@ def concatenate(site: Site) -> StagedValue:
         # An empty input of a dynamic size hides by how much the result is longer: see Add.
         empty = [*shape[:axis], from_c("0"), *shape[axis + 1 :]]
         site.inputs.append(site.program.blank(site[0].dtype, empty))
-    return site.follow(site.output(shape), lambda *a: np.concatenate(a, axis), *site.present)
+    parts, program = site.present, site.program
+    for position, x in enumerate(parts):
+        # onnx-mlir crashes on a shape that has a part straight from an input.
+        is_input = x.constant is None and x.stage != program.stage
+        if is_input and x.dtype in INDICES and program.is_trackable(x):
+            site[position] = site.hidden(x)
+    return site.follow(site.output(shape), lambda *a: np.concatenate(a, axis), *parts)
 
 
 @takes("Split", ANY)
@@ -153,7 +159,7 @@ def split(site: Site) -> list[StagedValue | None]:
         parts = [site.emit("Div", rounded_up, site.literal([count]))] * count
         length = site.program.elements(parts[0])[0]
         if site.get("num_outputs"):
-            guard.require(sym.less(length * (count - 1), whole), problem)
+            guard.require(at_most(length * (count - 1), whole), problem)
         else:
             guard.require(sym.equal(length * count, whole), problem)
     ends = list(itertools.accumulate(parts, lambda a, b: site.emit("Add", a, b)))
@@ -207,6 +213,9 @@ def take_slice(site: Site) -> StagedValue:
 def expand(site: Site) -> StagedValue:
     targets = [_natural(site, size, "a size") for size in site.sizes(1, "shape")]
     shape = site.broadcast([site[0].shape, targets])
+    for size, full in zip(reversed(site[0].shape), reversed(shape), strict=False):
+        if not isinstance(site.guard.resolve(size), int) and site.guard.same(size, full):
+            site.guard.limit(sym.less(0, size), "expand an empty tensor")
     if missing := len(shape) - len(targets):
         # onnx-mlir's analysis of sizes lines a shorter target up with the first axes.
         site[1] = site.emit("Concat", site.literal([1] * missing), site[1], axis=0)

@@ -30,9 +30,9 @@ def reduce(site: Site) -> StagedValue:
     site.attributes.pop("noop_with_empty_axes", None)
     refuse_if(x.rank == 0, "the input is a scalar")
     axes = site.axes(1)
-    count = sym.product(x.shape[axis] for axis in axes)
     if site.op_type == "ReduceMean":
-        guard.limit(sym.less(0, count), "take the mean of nothing")
+        # Even with no rows, for its normalizations divide by their number.
+        guard.limit(sym.less(0, sym.product(x.shape)), "take the mean of nothing")
     result = site.output(_reduced(site, axes))
     if site.op_type == "ReduceMean":
         result.mean_of = x
