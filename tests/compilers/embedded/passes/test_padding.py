@@ -185,6 +185,15 @@ def test_wild_values_in_padded_tokens_reach_the_results_as_in_ort():
     check_skipped([e.mean(e.hidden())])
 
 
+def test_padded_queries_that_the_mask_turns_into_nan_reach_the_results_as_in_ort():
+    masks = [prefixes(6, 6, 2, 3)] * 4
+    biases = [np.zeros((3, 1, 6, 6), np.float32) for _ in masks]
+    biases[1][1, 0, 4], biases[2][1, 0, 4, 0], biases[3][1, 0, 4, 0] = -INF, INF, NAN
+    e = Encoder(masks)
+    x = e.attention(e.x, lambda scores: e.added(op("Add", scores, fed(*biases))))
+    check_skipped([e.mean(x)])
+
+
 def test_a_wild_weight_that_only_padded_tokens_meet():
     e = Encoder()
     spare = np.full(WIDTH, NAN, np.float32)

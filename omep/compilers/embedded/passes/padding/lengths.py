@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
@@ -52,14 +53,22 @@ def _let_through(b: Builder, is_open: Tensor, grid: Grid) -> Tensor:
 
 
 def _has_plain_keys(b: Builder, mask: KeyMask, ends: Tensor) -> Expr:
-    """For each sequence, whether all its queries have a key that outweighs the hidden ones."""
+    """For each sequence, whether all its queries have a key that outweighs the hidden ones.
+
+    A query that is dropped needs none. But it must stay finite, for no weight of 0 hides NaN.
+    """
     penalties = mask.penalties
-    is_plain = Tensor(penalties.shape, compute("less", _PLAIN, penalties.expr))
-    found = _combined(b, "max", is_plain, list(range(penalties.rank - 1)))
+    # NaN spreads to the maximum, and then fails every comparison.
+    best = b.in_memory(b.reduce("max", penalties, [penalties.rank - 1]))
+    best = best.permuted(range(penalties.rank - 1))
+    found = compute("less", _PLAIN, best.expr)
     if mask.drops_queries:
-        end = ends.permuted([0, *[None] * (found.rank - 1)]).expr
-        found = found.map("or", compute("less_equal", end, position(found.shape, -1).expr))
-    return _combined(b, "min", found, [0]).expr
+        end = ends.permuted([0, *[None] * (best.rank - 1)]).expr
+        is_dropped = compute("less_equal", end, position(best.shape, -1).expr)
+        if mask.may_give_nan:
+            is_dropped = compute("and", is_dropped, compute("less", -math.inf, best.expr))
+        found = compute("or", found, is_dropped)
+    return _combined(b, "min", best.map("less", math.inf).map("and", found), [0]).expr
 
 
 def _are_entries_moderate(b: Builder, proof: Proof) -> Tensor:

@@ -52,6 +52,8 @@ class KeyMask:
     penalties: Tensor
     #: Whether the queries are the tokens, so that those of padded ones are dropped too.
     drops_queries: bool
+    #: Whether a query whose scores are all minus infinity gets NaN, and not zeros.
+    may_give_nan: bool
 
 
 def by_token(matrices: Tensor) -> Tensor:
@@ -200,7 +202,8 @@ class Proof:
             self._follow_tensor(x)
         distinct = penalties.part(penalties.expr).shape[1:-1]
         shape = (self.grid.sequences.size, *distinct, self.grid.tokens.size)
-        self.masks[KeyMask(Tensor(shape, penalties.expr), bool(layout))] = None
+        may_give_nan = not (step.nan_is_zero or step.masked_is_zero)
+        self.masks[KeyMask(Tensor(shape, penalties.expr), bool(layout), may_give_nan)] = None
         self.steps[step] = step
         return True
 
