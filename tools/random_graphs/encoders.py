@@ -75,9 +75,9 @@ class _Encoder:
             return d.add("Reshape", x, d.integers(0, 0, *last))
         return d.add("Reshape", x, vector(d, [self.sliced(d.add("Shape", like), 0, 2, 0), *last]))
 
-    def positions(self):
+    def positions(self, like):
         d = self.d
-        count = d.add("Gather", d.add("Shape", self.mask), d.constant(1, np.int64))
+        count = d.add("Gather", d.add("Shape", like), d.constant(1, np.int64))
         return self.cast(d.add("Range", d.constant(0, np.int64), count, d.constant(1, np.int64)))
 
     def column(self, dtype=np.float32):
@@ -136,7 +136,7 @@ class _Encoder:
             case "both":
                 seen = d.add("Mul", seen, self.unsqueezed(mask, 1, 3))
             case "earlier" | "later" as side:
-                places = self.positions()
+                places = self.positions(self.mask)
                 pairs = (self.unsqueezed(places, axis) for axis in (0, 1))
                 is_hidden = d.add("Greater" if side == "earlier" else "Less", *pairs)
                 seen = d.add("Where", is_hidden, self.number(0), seen)
@@ -183,7 +183,7 @@ class _Encoder:
         attributes["unidirectional"] = d.choose(0, 0, 1)
         if d.chance(0.3):
             lengths = self.reduced("ReduceSum", self.cast(mask), 1)
-            self.masks.append(d.add("Less", self.positions(), lengths))
+            self.masks.append(d.add("Less", self.positions(x), lengths))
             mask = self.cast(d.add("Reshape", lengths, d.integers(-1)), np.int32)
         else:
             self.masks.append(mask)
@@ -226,7 +226,7 @@ class _Encoder:
             case "softmax":
                 return d.add("Softmax", x, axis=2, rounds=True)
             case "position":
-                return d.add("Add", x, d.add("Sin", self.unsqueezed(self.positions(), 1)))
+                return d.add("Add", x, d.add("Sin", self.unsqueezed(self.positions(self.mask), 1)))
         return d.add("Mul", x, self.column())
 
     def across_tokens(self, x):
