@@ -11,7 +11,8 @@
 
 int omep_bf16_gemm(omep_runtime *rt, const omep_gemm_args *args) {
 #ifdef ARM_MATRICES
-  return omep_gemm_packed(rt, args, TILE_FORMAT);
+  return omep_gemm_packed(rt, args,
+                          (omep_gemm_format){microkernel, sizeof(B_TYPE), sizeof(B_TYPE)});
 #else
   return omep_amx_gemm(rt, args, microkernel, true);
 #endif

@@ -10,9 +10,12 @@ typedef vf32 tile_sums[TILE_ROWS][TILE_VECTORS];
 
 #ifdef MULTIPLY_MATRICES
 
-/* A step is two words, in a row of A and in a column of B. */
-#define A_TYPE uint64_t
+/* A step is two words, in a row of A and in a column of B. The tile's rows come interleaved. */
 #define B_TYPE uint64_t
+typedef struct {
+  B_TYPE rows[TILE_ROWS];
+} interleaved_step;
+#define A_TYPE interleaved_step
 
 /* An instruction takes two rows and two columns. So until the end, two rows share their vectors:
  * the first has the left half of both, and the second the right half. */
@@ -20,7 +23,7 @@ INLINE void multiply_step(tile_sums sums, const A_TYPE *const *a, int64_t k, con
                           int rows, int vectors) {
   vi32 pairs[TILE_ROWS / 2];
   UNROLL for (int row = 0; row < rows; row += 2) {
-    pairs[row / 2] = pair_of_rows(a[row] + k, a[min_size(row + 1, rows - 1)] + k);
+    pairs[row / 2] = load_i32((const int32_t *)(a[0][k].rows + row), LANES);
   }
   UNROLL for (int half = 0; half < 2 * vectors; half++) {
     const vi32 columns = load_i32((const int32_t *)b + half * LANES, LANES);

@@ -10,7 +10,6 @@
 #define TAKES_WINDOWS 0
 #endif
 
-#define TILE_FORMAT ((omep_gemm_format){microkernel, sizeof(A_TYPE), sizeof(B_TYPE)})
 #define STEPS_PER_ROUND 4
 #define PREFETCH_DISTANCE 8
 
@@ -80,7 +79,36 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
 #include "microkernel/tile_cases.h"
 
 #ifdef MULTIPLY_MATRICES
-#define microkernel multiply_rows
+/* So many steps of a tile stay in the L1 cache. */
+#define MOST_INTERLEAVED 256
+
+/* Interleaves the rows once for all panels. Doing so in registers would take a seventh of the time
+ * of each. A missing row repeats the last one. */
+static void microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
+  const omep_tile_windows *windows = in->windows;
+  const void *a[TILE_ROWS];
+  UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+    const int64_t row = min_size(i, rows - 1);
+    a[i] = in->a + (windows ? windows->rows[row] : row * in->lda);
+  }
+  interleaved_step steps[MOST_INTERLEAVED] ALIGNED;
+  omep_operands part = *in;
+  part.a = steps, part.lda = part.a_next = 0, part.windows = 0;
+  const int64_t run_steps = windows ? windows->steps : in->k;
+  int64_t run = 0, step = 0;
+  FOR_BLOCKS(first, end, 0, in->k, MOST_INTERLEAVED) {
+    ROLLED for (interleaved_step *to = steps; to < steps + (end - first); to++) {
+      const int64_t offset = (windows ? windows->offsets[run] : 0) + step * sizeof(B_TYPE);
+      UNROLL for (int i = 0; i < TILE_ROWS; i++)
+          __builtin_memcpy(to->rows + i, a[i] + offset, sizeof(B_TYPE));
+      if (++step == run_steps) step = 0, run++;
+    }
+    part.k = end - first;
+    multiply_rows(&part, rows, columns);
+    part.b += part.k * PANEL * sizeof(B_TYPE), part.prefetch += part.k * part.prefetch_step;
+    part.accumulate = true;
+  }
+}
 #else
 /* One row is bound by memory, which delivers most to several streams at once. */
 static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t columns) {

@@ -6,11 +6,12 @@
 #define MULTIPLY_MATRICES(sum, a, b) (vf32) multiply_byte_matrices((vi32)(sum), a, b)
 #else
 #define MULTIPLY_ADD(sum, a, b) (vf32) dot_with_word((vi32)(sum), (vi32)(b), (vi32)(a))
+#define TAKES_WINDOWS 1
 #endif
 #define ADD(a, b) (vf32)((vi32)(a) + (vi32)(b))
-#define TAKES_WINDOWS 1
 #include "microkernel/tile_loop.h"
 
 int omep_s8s8_gemm(omep_runtime *rt, const omep_gemm_args *args) {
-  return omep_gemm_packed(rt, args, TILE_FORMAT);
+  return omep_gemm_packed(rt, args,
+                          (omep_gemm_format){microkernel, sizeof(B_TYPE), sizeof(B_TYPE)});
 }
