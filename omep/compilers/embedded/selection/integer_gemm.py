@@ -214,7 +214,7 @@ ROWS = (
     ),
     Kernel("u8s8_gemm", MatMul, a=[DType.UINT8], b=[DType.INT8], emit=_as_bytes, gain=_gain),
     Kernel(
-        "u8s8_gemm, retyped",
+        "u8s8_gemm or s8s8_gemm, retyped",
         MatMul,
         a=_BYTES,
         b=_BYTES,
