@@ -71,11 +71,8 @@ def _depthwise(b: Builder, step: Conv) -> None:
     )
     dtype = DType.INT8 if bits == 8 and b.target.has_arm_dots else DType.UINT8
     weights = _centred_weights(b, step).permuted([3, 4, 0])
-    offsets = compute(
-        "mul",
-        retyped(images, zero.expr, dtype)[1],
-        b.reduce("add", weights, [0, 1]).permuted([2]).expr,
-    )
+    _, flipped_zero = retyped(images, zero.permuted([None]).expr, dtype)
+    offsets = compute("mul", flipped_zero, b.reduce("add", weights, [0, 1]).permuted([2]).expr)
     start = Tensor((channels,), compute("sub", (step.bias or _NO_ZERO).expr, offsets))
     filled = b.padded(weights, [(0, -windows.y.taps % (32 // bits)), (0, 0), (0, spare)])
     b.emit(

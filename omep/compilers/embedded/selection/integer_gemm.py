@@ -90,7 +90,10 @@ def _gemm(
 ) -> Gemm:
     """``a`` takes the place of the step's own. A convolution pads it with the fill."""
     if windows := _windows(step):
-        windows, padding = replace(windows, images=a), Tensor((), cast(fill, a.dtype))
+        windows, padding = (
+            replace(windows, images=a),
+            Tensor(a.shape, cast(fill, a.dtype)).permuted([]),
+        )
         if may_point and can_read_in_place(b, windows):
             padded = padded_windows(b, windows, padding)
             gemm = Gemm.packed(file, step.target, padded.images, packed, hands_over=True)

@@ -39,7 +39,9 @@ def images(dtype, channels):
 def sums(x_type, w_type, channels, filters, taps, zero=0, bits=7, **attributes):
     """With 7-bit weights no CPU's instructions saturate."""
     weights = integers(w_type, filters, channels // attributes.get("group", 1), *taps, bits=bits)
-    zeros = number(9, x_type), number(zero, w_type)
+    # With even channels the zero point comes in the run, as after DynamicQuantizeLinear.
+    x_zero = number(9, x_type) if channels % 2 else fed(number(9, x_type), number(100, x_type))
+    zeros = x_zero, number(zero, w_type)
     return op("ConvInteger", images(x_type, channels), weights, *zeros, **attributes)
 
 
@@ -71,7 +73,7 @@ def test_sums_are_orts():
 
 def test_with_the_vectors_and_tiles_of_avx512():
     with trial((("geometry", "16x32"),)):
-        check([case for case in every_kind_of_window() if case.call.operands[2].dtype == U8][::2])
+        check(every_kind_of_window()[::4])
 
 
 def test_the_vnni_form_on_a_double_of_its_instruction():
