@@ -167,9 +167,18 @@ INLINE void multiply_block(tile_totals totals, const tile *t) {
   if (SUMS_IN_INT32) add_to_totals(totals, sums, t, 0, true);
 }
 
+/* Each tile fetches its share of the B that comes next. With few tiles the shares would be large
+ * and late, so they fetch the B that is in use instead. */
+INLINE void prefetch_ahead(const weight_block *b, const void *share, int64_t bytes, int rows) {
+  const int64_t most = max_size(sizeof *b / 4 / 64, 1) * 64;
+  if (rows == 1 || bytes > most) return prefetch_stream(b);
+  __builtin_prefetch(share, 0, 2);
+  ROLLED for (int64_t i = 64; i < bytes; i += 64) __builtin_prefetch(share + i, 0, 2);
+}
+
 INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, int vectors) {
   const int64_t end = in->k * sizeof(activation_block);
-  /* One prefetch takes the place of all that the driver expects for a block. */
+  /* One share takes the place of all the prefetches that the driver expects for a block. */
   const int64_t prefetch_step =
       in->prefetch_step * (sizeof(activation_block) / WORD / STEPS_PER_PREFETCH);
   tile t = {.rows = rows, .vectors = vectors};
@@ -192,9 +201,7 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
     t.b = in->b + panel * in->b_panel;
     ROLLED for (t.a_offset = 0; t.a_offset != end; t.a_offset += sizeof(activation_block)) {
       KEEP_IN_REGISTER(t.a_offset);
-      /* With few rows, the driver's prefetches are too few to fetch a whole block of B. */
-      if (rows == 1 || prefetch_step > 64) prefetch_stream(t.b);
-      else __builtin_prefetch(prefetch, 0, 2);
+      prefetch_ahead(t.b, prefetch, prefetch_step, rows);
       multiply_block(totals, &t);
       prefetch += prefetch_step, t.b += sizeof(weight_block);
     }
