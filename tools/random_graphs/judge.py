@@ -1,6 +1,7 @@
 """Runs cases on stock ORT and on the embedded compiler, and compares."""
 
 import collections
+import itertools
 import random
 from dataclasses import dataclass, replace
 
@@ -194,9 +195,11 @@ def _with_padded_rows(case, feed, got, wanted):
     is_padded = np.any(np.array(masks) != 1, axis=0)
     results = [array.copy() for array in got]
     for ours, theirs in zip(results, wanted, strict=True):
-        if ours.shape == theirs.shape and ours.shape[:2] == is_padded.shape:
-            is_zeroed = is_padded & ~ours.any(axis=tuple(range(2, ours.ndim)))
-            ours[is_zeroed] = theirs[is_zeroed]
+        for axes in itertools.permutations(range(ours.ndim * (ours.shape == theirs.shape)), 2):
+            rows, right = (np.moveaxis(array, axes, (0, 1)) for array in (ours, theirs))
+            if rows.shape[:2] == is_padded.shape:
+                is_zeroed = is_padded & ~rows.any(axis=tuple(range(2, rows.ndim)))
+                rows[is_zeroed] = right[is_zeroed]
     return results
 
 
