@@ -41,9 +41,9 @@ def try_lock(path: Path, *, shared: bool) -> Iterator[bool]:
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
-    """The file may have been removed between the open and the lock."""
+    """The file may have been removed between the open and the lock, though not on Windows."""
     try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
+        return sys.platform == "win32" or os.path.samestat(os.fstat(descriptor), path.stat())
     except FileNotFoundError:
         return False
 

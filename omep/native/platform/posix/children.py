@@ -47,7 +47,8 @@ def child(
             yield process
         finally:
             if has_children and os.getpid() == owner:  # A fork may inherit this block.
-                with contextlib.suppress(ProcessLookupError):
+                # macOS refuses to signal a group that has only ended processes.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(target, signal.SIGKILL)
             process.kill()
             process.wait()  # After Ctrl-C, leaving Popen's block would not.
