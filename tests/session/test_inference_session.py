@@ -205,7 +205,8 @@ def test_a_bad_model_raises_as_in_ort(model):
 
 def test_a_warm_start_imports_nothing_heavy_and_starts_no_process(tmp_path, session):
     code = """
-        import subprocess, sys, omep
+        import platform, subprocess, sys, omep
+        platform.system()  # ORT asks this, which on Windows starts a process the first time.
         subprocess.Popen = None
         report = omep.InferenceSession(sys.argv[1]).report()
         assert report.regions[0].cache_hit

@@ -64,7 +64,11 @@ def test_the_hook_works_however_onnxruntime_comes_to_be_imported(first):
     ("sabotage", "cause"),
     [
         ("import sys; sys.modules['xxhash'] = None", "xxhash"),
-        ("import platform; platform.machine = lambda: 'riscv64'", "riscv64"),
+        pytest.param(
+            "import platform; platform.machine = lambda: 'riscv64'",
+            "riscv64",
+            marks=pytest.mark.linux,
+        ),
     ],
 )
 def test_a_provider_that_cannot_load_is_one_message(sabotage, cause):
