@@ -147,6 +147,7 @@ def test_memory_is_flat_over_100_000_runs():
     assert growth_in_megabytes("session.run(None, feed)", 100_000) < 1
 
 
+@pytest.mark.linux  # Wine's heap rises and falls by several megabytes.
 def test_memory_is_flat_over_500_sessions():
     assert growth_in_megabytes("support.compiled_session(model).run(None, feed)", 500) < 2
 

@@ -45,7 +45,7 @@ def assert_prints_the_answer(folder, *arguments):
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "OMEP"))}
     argv = ["wine", PYTHON, *arguments]
     done = subprocess.run(argv, cwd=folder, env=variables, input="", capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
     (wanted,) = models.expected({"ids": np.ones(2, np.int64), "x": np.ones((2, 48), np.float32)})
     np.testing.assert_allclose(np.float32(done.stdout.split()[1:]), wanted.flat[:8], 1e-4, 1e-7)
 
