@@ -35,7 +35,7 @@ def omep(tmp_path, monkeypatch, capfd):
             status = main([str(word) for word in words])
         except SystemExit as stop:
             status = stop.code
-        return Outcome(status, *capfd.readouterr())
+        return Outcome(status, *(text.replace(os.linesep, "\n") for text in capfd.readouterr()))
 
     return run
 
