@@ -66,6 +66,10 @@ INLINE omep_stream stream_of(const float *from, int64_t floats, int64_t prefetch
   return (omep_stream){(const char *)from, min_size(step, 64)};
 }
 
+/* For when nothing is worth fetching. `at` must be in use: each prefetch of an address that has no
+ * page walks the page tables, which takes longer than a whole round. */
+INLINE omep_stream idle_stream(const float *at) { return (omep_stream){(const char *)at}; }
+
 /* `height` is the pixels in a tile. It moves the streams on. */
 void omep_conv_microkernel(omep_conv_operands *job, int64_t height);
 

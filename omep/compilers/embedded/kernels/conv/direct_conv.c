@@ -114,6 +114,7 @@ static void convolve_chunk(const conv_plan *plan, omep_conv_operands *job, const
     const int64_t height = next_tile_pixels(end - pixel, tallest), run = inner_run(plan, at);
     const float *corner = window_corner(in, data, at);
     job->tiles = 1, job->tap_pixels = 0, job->pixel_stream.next = (const char *)(corner + lead);
+    if (pixel + 2 * tallest >= output_pixels(in)) job->pixel_stream = idle_stream(data);
     if (run >= height) {
       const int64_t most = min_size(min_size(run, batch), end - pixel - 3 * tallest);
       if (most >= 2 * tallest) job->tiles = most / tallest;
@@ -188,6 +189,8 @@ static void convolve_block(const conv_plan *plan, block b, block next, float *sc
     job.filter_stream = stream_of(next_filters(plan, &b, &next, channel),
                                   layout->taps * layout->chunk * plan->block_columns,
                                   rounds_for(&job, b.pixels) * filter_prefetches(job.vectors));
+    /* One tile reads each filter once, so it has no time to spare for memory that is a guess. */
+    if (b.pixels <= tile_pixels(job.vectors)) job.filter_stream = idle_stream(job.filters);
     if (c->channel_step != 1) job.taps *= job.channels, job.channels = 1;
     const float *data = c->in.data + (b.group * layout->channels + channel) * c->channel_step;
     convolve_chunk(plan, &job, data, &b, channel + layout->chunk >= layout->channels);
