@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import mmap
 import signal
 import threading
 import time
@@ -104,6 +105,23 @@ def test_kept_memory_costs_what_it_holds_and_goes_with_the_session(monkeypatch):
     assert 80 < resident_megabytes() - start < 92
     del session
     assert resident_megabytes() - start < 5
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("size", [1 << 16, 1 << 22])
+def test_the_memory_that_kernels_prefetch_past_their_weights_has_pages(monkeypatch, size):
+    session = scripted_session(
+        monkeypatch,
+        helpers="static char *end;",
+        prepare=f"end = (char *)rt->keep(rt, {size}) + {size};",
+        run="__builtin_memcpy(y, &end, sizeof end);",
+    )
+    (y,) = session.run(None, {"x": np.zeros(2, np.float32)})
+    first = -(-int(y.view(np.uint64)[0]) // mmap.PAGESIZE)
+    count = min(size, 1 << 19) // mmap.PAGESIZE
+    pages = np.fromfile("/proc/self/pagemap", np.uint64, count, offset=8 * first)
+    is_present = pages >> np.uint64(63)
+    assert is_present.sum() == count
 
 
 @pytest.mark.parametrize(

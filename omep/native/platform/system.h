@@ -59,9 +59,6 @@ void system_discard_pages(char *start, size_t bytes);
 /* The same for pages of a file, which are read again on their next use. */
 void system_release_file_pages(char *start, size_t bytes);
 
-/* The size is a multiple of the alignment. */
-void *system_aligned_alloc(size_t alignment, size_t bytes);
-void system_aligned_free(void *memory);
 /* How much may be read of a block that any library got from malloc or new; 0 if unknown. */
 size_t system_block_size(void *memory);
 

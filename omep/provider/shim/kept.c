@@ -1,27 +1,35 @@
 /* Memory that lives as long as a region: its packed weights. */
 
-/* A region's first megabyte comes from malloc. Past that, huge pages spare the TLB. */
+/* A region's first megabyte has ordinary pages. Past that, huge pages spare the TLB. */
 #define KEPT_SMALL MIB
 #define KEPT_CHUNK (64 * MIB)
+/* Kernels prefetch the memory after their weights, which is most often the next layer's. They reach
+ * as far as the weights are long, and at most this far. */
+#define PREFETCH_REACH (512 * KIB)
 
-typedef struct kept_block {
-  struct kept_block *next;
+typedef struct kept_chunk {
+  struct kept_chunk *next;
   char *base;
   size_t size, used;
-  bool mapped;
-} kept_block;
+} kept_chunk;
 
 typedef struct {
-  kept_block *blocks, *open_chunk;
+  kept_chunk *chunks, *open_chunk;
   size_t total;
 } kept_memory;
 
-/* Returns the unused end of the open chunk to the system. */
+/* Returns the unused end of the open chunk to the system, but for what prefetches reach. That gets
+ * the system's shared page of zeros: a prefetch of an address with no page walks the page tables
+ * every time, which can make a small layer six times slower. */
 static void kept_close_chunk(kept_memory *kept) {
-  kept_block *chunk = kept->open_chunk;
+  kept_chunk *chunk = kept->open_chunk;
   if (!chunk) return;
-  size_t needed = round_up(chunk->used, system_page_size());
+  const size_t page = system_page_size(), end = round_up(chunk->used, page);
+  const size_t reach = chunk->used < PREFETCH_REACH ? chunk->used : PREFETCH_REACH;
+  const size_t needed = round_up(chunk->used + reach, page);
   system_shrink_pages(chunk->base, chunk->size, needed);
+  system_discard_pages(chunk->base + end, needed - end);
+  for (size_t at = end; at < needed; at += page) (void)*(volatile char *)(chunk->base + at);
   chunk->size = needed;
   kept->open_chunk = NULL;
 }
@@ -29,31 +37,29 @@ static void kept_close_chunk(kept_memory *kept) {
 static void *kept_allocate(kept_memory *kept, size_t bytes) {
   if (bytes > LARGEST_REQUEST) return NULL;
   bytes = round_up(larger(bytes, 1), LINE);
-  kept_block *block = kept->open_chunk;
-  if (!block || block->size - block->used < bytes) {
+  kept_chunk *chunk = kept->open_chunk;
+  if (!chunk || chunk->size - chunk->used < bytes + PREFETCH_REACH) {
     kept_close_chunk(kept);
-    if (!(block = calloc(1, sizeof(kept_block)))) return NULL;
-    block->mapped = kept->total + bytes > KEPT_SMALL;
-    block->base = block->mapped ? reserve_huge_pages(bytes, KEPT_CHUNK, &block->size)
-                                : system_aligned_alloc(LINE, block->size = bytes);
-    if (!block->base) {
-      free(block);
+    if (!(chunk = calloc(1, sizeof(kept_chunk)))) return NULL;
+    chunk->base = kept->total + bytes > KEPT_SMALL
+                      ? reserve_huge_pages(bytes + PREFETCH_REACH, KEPT_CHUNK, &chunk->size)
+                      : system_map_pages(chunk->size = KEPT_SMALL + PREFETCH_REACH);
+    if (!chunk->base) {
+      free(chunk);
       return NULL;
     }
-    block->next = kept->blocks;
-    kept->blocks = block;
-    if (block->mapped) kept->open_chunk = block;
+    chunk->next = kept->chunks;
+    kept->chunks = kept->open_chunk = chunk;
   }
   kept->total += bytes;
-  block->used += bytes;
-  return block->base + block->used - bytes;
+  chunk->used += bytes;
+  return chunk->base + chunk->used - bytes;
 }
 
 static void kept_free(kept_memory *kept) {
-  for (kept_block *block = kept->blocks, *next; block; block = next) {
-    next = block->next;
-    if (block->mapped) system_unmap_pages(block->base, block->size);
-    else system_aligned_free(block->base);
-    free(block);
+  for (kept_chunk *chunk = kept->chunks, *next; chunk; chunk = next) {
+    next = chunk->next;
+    system_unmap_pages(chunk->base, chunk->size);
+    free(chunk);
   }
 }

@@ -115,9 +115,3 @@ void system_shrink_pages(char *mapping, size_t bytes, size_t kept) {
 void system_unmap_pages(char *mapping, size_t bytes) { munmap(mapping, bytes); }
 bool system_forbid_pages(char *start, size_t bytes) { return !mprotect(start, bytes, PROT_NONE); }
 void system_release_file_pages(char *start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
-
-void *system_aligned_alloc(size_t alignment, size_t bytes) {
-  return aligned_alloc(alignment, bytes);
-}
-
-void system_aligned_free(void *memory) { free(memory); }

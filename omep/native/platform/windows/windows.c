@@ -212,12 +212,6 @@ void system_discard_pages(char *start, size_t bytes) {
   VirtualUnlock(start, bytes);
 }
 
-void *system_aligned_alloc(size_t alignment, size_t bytes) {
-  return _aligned_malloc(bytes, alignment);
-}
-
-void system_aligned_free(void *memory) { _aligned_free(memory); }
-
 /* The C runtime allocates from the process's heap, but a library may have its own allocator. */
 size_t system_block_size(void *memory) {
   size_t size =

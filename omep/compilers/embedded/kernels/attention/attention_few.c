@@ -104,11 +104,9 @@ static void write_row(const few_plan *plan, const query_row *row, const float *s
   zero_empty_rows(t, &row->head, row->query, 1, peak, total);
 }
 
-/* The first keys and values that the next group reads, if there is one. */
-static void aim_at_next_group(const few_plan *plan, int64_t unit, const void **places) {
+/* The first keys and values that the group of head `next` reads. */
+static void aim_at_group(const few_plan *plan, int64_t next, const void **places) {
   const omep_attention_args *t = plan->args;
-  const int64_t next = (unit / plan->spans / plan->chunks + 1) * t->group;
-  if (next == t->heads) return;
   const omep_head head = omep_head_at(t, plan->type, next);
   const int64_t offset = keys_seen(t, &head, 0).first * t->k.row * plan->type->bytes;
   places[0] = head.k + offset, places[1] = head.v + offset;
@@ -149,15 +147,19 @@ static void attend_span(const void *context, int64_t unit) {
   const int64_t k_step = t->k.row * type->bytes, v_step = t->v.row * type->bytes;
   const bool has_no_gaps = k_is_plain && v_is_plain && t->k.row == t->head_size &&
                            t->v.row == t->head_size && t->value_size == t->head_size;
+  const int64_t next_head = (unit / plan->spans / plan->chunks + 1) * t->group;
   const int64_t block_keys = even_part(span.end - span.first, block, LANES);
   for (int64_t first = span.first; first < span.end; first += block_keys) {
     const int64_t keys = score.n = weigh.k = min_size(block_keys, span.end - first);
     score.b = rows[0].head.k + first * k_step, weigh.b = rows[0].head.v + first * v_step;
     score.prefetch[0] = weigh.prefetch[0] = 0;
-    score.prefetch_distance = keys * k_step, weigh.prefetch_distance = keys * v_step;
+    const bool ends_group = first + keys == rows[count - 1].seen.end;
+    /* After the last keys there may be no pages, and those are slow to prefetch. */
+    const int64_t ahead = ends_group && next_head == t->heads ? 0 : keys;
+    score.prefetch_distance = ahead * k_step, weigh.prefetch_distance = ahead * v_step;
     if (has_no_gaps && keys >= PLAIN_KEYS / 4) {
-      score.prefetch[0] = score.b + keys * k_step, score.prefetch[1] = weigh.b + keys * v_step;
-      if (first + keys == rows[count - 1].seen.end) aim_at_next_group(plan, unit, score.prefetch);
+      score.prefetch[0] = score.b + ahead * k_step, score.prefetch[1] = weigh.b + ahead * v_step;
+      if (ends_group && ahead) aim_at_group(plan, next_head, score.prefetch);
       for (int i = 0; i < 2; i++) weigh.prefetch[i] = score.prefetch[i] + keys * k_step / 2;
     }
     (k_is_plain ? type->multiply_transposed : type->multiply)(&score);

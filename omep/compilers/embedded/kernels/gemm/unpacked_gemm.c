@@ -128,10 +128,12 @@ static void multiply_swapped(const void *context, int64_t unit) {
   float transposed[SWAPPED_COLUMNS * (MOST_ROWS_TO_SWAP + PANEL)] ALIGNED;
   const omep_gemm_block turned = {
       .rows = block.columns, .columns = round_up(g->m, LANES), .c = transposed};
-  /* Each panel of each pass fetches its share of the next unit's part of B. */
+  /* Each panel of each pass fetches its share of the next unit's part of B. After the last unit's
+   * there may be no pages, and those are slow to prefetch. */
   const int64_t bytes = block.columns * g->k * B_SIZE;
   const int64_t share = ceil_div(bytes, ceil_div(g->k, plan->block_k) * panels);
-  const void *prefetch = block.b + block.columns * g->b_stride_n;
+  const bool is_last = unit + 1 == g->batches * plan->row_blocks * plan->column_blocks;
+  const void *prefetch = is_last ? block.b : block.b + block.columns * g->b_stride_n;
   for (int64_t k = 0; k < g->k; k += plan->block_k, prefetch += panels * share) {
     const int64_t steps = min_size(plan->block_k, g->k - k);
     float wide[B_SIZE == WORD ? 1 : STACK_FLOATS] ALIGNED;
