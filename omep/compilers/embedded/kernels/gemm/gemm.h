@@ -51,6 +51,8 @@ typedef struct {
   bool needs_whole_k;
   /* Set by the driver, if the rows of A are windows. */
   const omep_gemm_windows *windows;
+  /* For widening_gemm.h: writes so many steps of one panel of B as float32. */
+  void (*widen)(float *restrict to, const void *restrict panel, int64_t steps);
 } omep_gemm_format;
 
 #define WORD_FORMAT(microkernel) ((omep_gemm_format){microkernel, WORD, WORD})

@@ -1,14 +1,12 @@
 /* Rows of float32 times packed block-quantized weights. K is a whole number of blocks. One or two
  * rows dequantize the weights in registers, and more rows share a dequantized copy of each block of
  * B. */
-#include "gemm/f32_gemm.h"
+#include "gemm/widening_gemm.h"
 #include "nbits/layout.h"
 
 #define ADD(a, b) ((a) + (b))
 /* From this many rows on, the copy pays. */
 #define MANY_ROWS 3
-#define COPY_DEPTH 256
-#define COPY_FLOATS (32 * 1024)
 
 /* The value at a constant place in each word, dequantized. */
 INLINE vf32 weight_at(const weight_block *b, int word, int place, int v) {
@@ -54,8 +52,8 @@ INLINE void multiply_tiles(const omep_operands *in, int64_t panels, int rows, in
 
 #include "microkernel/tile_cases.h"
 
-static void dequantize_panel(float *restrict to, const weight_block *restrict b, int64_t blocks) {
-  ROLLED for (; blocks > 0; blocks--, b++) {
+static void dequantize_panel(float *restrict to, const void *restrict panel, int64_t blocks) {
+  ROLLED for (const weight_block *b = panel; blocks > 0; blocks--, b++) {
     ROLLED for (int word = 0; word < VALUE_WORDS; word++) {
       UNROLL for (int place = 0; place < VALUES_PER_WORD; place++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++, to += LANES) {
@@ -66,44 +64,8 @@ static void dequantize_panel(float *restrict to, const weight_block *restrict b,
   }
 }
 
-static void multiply_by_copy(const void *context, int64_t unit) {
-  const omep_gemm_plan *plan = context;
-  const omep_gemm_args *g = plan->gemm;
-  const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  const weight_block *b = block.b;
-  const int64_t panels = ceil_div(block.columns, PANEL);
-  float copy[COPY_FLOATS] ALIGNED;
-  ASSERT(panels * PANEL * plan->block_k * BLOCK <= COPY_FLOATS);
-  for (int64_t k = 0, blocks; k < g->k; k += blocks) {
-    blocks = min_size(plan->block_k, g->k - k);
-    const bool is_last = k + blocks == g->k;
-    for (int64_t panel = 0; panel < panels; panel++) {
-      dequantize_panel(copy + panel * blocks * BLOCK * PANEL, b + panel * g->k + k, blocks);
-    }
-    const omep_operands operands = {
-        .a = block.a + k * BLOCK * WORD,
-        .lda = g->lda,
-        .b = copy,
-        .b_panel = blocks * BLOCK * PANEL * WORD,
-        .c = block.c,
-        .ldc = g->ldc,
-        .k = blocks * BLOCK,
-        .accumulate = k > 0,
-        .prefetch = is_last ? b + panels * g->k : b + k + blocks,
-        .prefetch_panel = g->k * sizeof *b,
-    };
-    omep_gemm_rows(WORD_FORMAT(omep_f32_microkernel), operands, &block, blocks * sizeof *b,
-                   is_last ? &g->epilogue : 0);
-  }
-}
-
 int FUNCTION(omep_runtime *rt, const omep_gemm_args *g) {
   _Static_assert(BLOCK <= COPY_DEPTH, "a copy holds whole blocks");
-  const omep_gemm_format format = {multiply_rows, BLOCK * WORD, B_STEP};
-  if (g->m < MANY_ROWS) return omep_gemm_packed(rt, g, format);
-  const int64_t blocks = even_part(g->k, COPY_DEPTH / BLOCK, 1);
-  const int64_t columns = COPY_FLOATS / (blocks * BLOCK) / PANEL * PANEL;
-  omep_gemm_in_blocks(rt, (omep_gemm_plan){g, format, 1024, columns, blocks}, PANEL,
-                      multiply_by_copy);
-  return OMEP_OK;
+  const omep_gemm_format format = {multiply_rows, BLOCK * WORD, B_STEP, .widen = dequantize_panel};
+  return (g->m < MANY_ROWS ? omep_gemm_packed : omep_widening_gemm)(rt, g, format);
 }
