@@ -3,9 +3,6 @@
 /* A region's first megabyte has ordinary pages. Past that, huge pages spare the TLB. */
 #define KEPT_SMALL MIB
 #define KEPT_CHUNK (64 * MIB)
-/* Kernels prefetch the memory after their weights, which is most often the next layer's. They reach
- * as far as the weights are long, and at most this far. */
-#define PREFETCH_REACH (512 * KIB)
 
 typedef struct kept_chunk {
   struct kept_chunk *next;
@@ -18,18 +15,15 @@ typedef struct {
   size_t total;
 } kept_memory;
 
-/* Returns the unused end of the open chunk to the system, but for what prefetches reach. That gets
- * the system's shared page of zeros: a prefetch of an address with no page walks the page tables
- * every time, which can make a small layer six times slower. */
+/* Returns the unused end of the open chunk to the system, but for what prefetches reach. */
 static void kept_close_chunk(kept_memory *kept) {
   kept_chunk *chunk = kept->open_chunk;
   if (!chunk) return;
   const size_t page = system_page_size(), end = round_up(chunk->used, page);
-  const size_t reach = chunk->used < PREFETCH_REACH ? chunk->used : PREFETCH_REACH;
-  const size_t needed = round_up(chunk->used + reach, page);
+  const size_t needed = round_up(chunk->used + smaller(chunk->used, PREFETCH_REACH), page);
   system_shrink_pages(chunk->base, chunk->size, needed);
   system_discard_pages(chunk->base + end, needed - end);
-  for (size_t at = end; at < needed; at += page) (void)*(volatile char *)(chunk->base + at);
+  page_in(chunk->base, end, needed);
   chunk->size = needed;
   kept->open_chunk = NULL;
 }

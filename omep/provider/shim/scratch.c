@@ -17,6 +17,7 @@ typedef struct {
   char *base;
   size_t size;
   size_t touched, recent_peak; /* the highest end ever, and since the last review */
+  size_t reached;              /* how far there are pages for prefetches */
   span *live;                  /* sorted */
   size_t live_count, live_room;
 } segment;
@@ -47,6 +48,11 @@ static void *segment_allocate(segment *s, size_t bytes) {
   for (size_t i = s->live_count++; i > at; i--) s->live[i] = s->live[i - 1];
   s->live[at] = (span){start, start + bytes};
   s->recent_peak = larger(s->recent_peak, start + bytes);
+  const size_t reach = smaller(start + bytes + smaller(bytes, PREFETCH_REACH), s->size);
+  if (reach > s->reached) {
+    page_in(s->base, larger(s->reached, start + bytes), reach);
+    s->reached = reach;
+  }
   return s->base + start;
 }
 
@@ -96,7 +102,7 @@ static void arena_shrink(arena *a) {
     s->touched = larger(s->touched, needed);
     if (s->touched > 2 * needed + TOLERATED_EXCESS) {
       system_discard_pages(s->base + needed, s->touched - needed);
-      s->touched = needed;
+      s->touched = s->reached = needed;
     }
     s->recent_peak = 0;
   }
