@@ -256,9 +256,10 @@ def stride_length(stride: Size) -> int:
     """A number to compare strides by: their value when every dynamic size is large.
 
     Typical sizes would not do, for one that is 0 or 1 makes an outer axis look like an inner one.
+    Nor may terms cancel, as those of ``24 - start`` would.
     """
     terms = sym.terms_of(stride)
-    return abs(sum(c * math.prod(int(min(a.high, 2**16)) for a in atoms) for atoms, c in terms))
+    return sum(abs(c * math.prod(int(min(a.high, 2**16)) for a in atoms)) for atoms, c in terms)
 
 
 def _say_in_layout(load: Load) -> tuple[int, bool, int]:

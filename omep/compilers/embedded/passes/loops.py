@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-from omep.compilers.embedded.ir.arithmetic import compute, cost
-from omep.compilers.embedded.ir.expr import Expr, Load, Reduce, loads, rewrite, walk
+from omep.compilers.embedded.ir.arithmetic import compute, cost, own_cost
+from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
+from omep.graph.model import HALVES, DType
 
 #: Arithmetic that costs this much is stored rather than repeated for each row.
 _WORTH_STORING = 6
@@ -24,6 +25,8 @@ _SHORT_STRIDE = 4
 #: So many lines stay in the cache from row to row, however they lie.
 _FEW_STREAMS = 8
 _FEW_ELEMENTS = 4096
+#: Arithmetic that costs this much takes longer than one more pass over memory.
+_COSTLY = 8
 
 
 def expand_softmax(program: Program, target: Target) -> None:
@@ -55,6 +58,11 @@ def merged(loop: Loop) -> Loop:
 def _shaped(loop: Loop) -> Iterator[Step]:
     loop = merged(loop)
     target, value = loop.target, loop.value
+    if _repeats_costly_work(value):
+        wide = empty(DType.FLOAT32, value.shape)
+        yield from _shaped(Loop(wide, Tensor(value.shape, value.expr.children[0])))
+        yield merged(Loop(target, Tensor(value.shape, value.expr.with_children((wide.expr,)))))
+        return
     if _reduces_contiguous_rows(value):
         # With a last axis of size 1, the reduction runs through the lanes instead.
         axes = [*range(value.rank), None]
@@ -84,6 +92,22 @@ def _shaped(loop: Loop) -> Iterator[Step]:
     for step in earlier:
         yield from _shaped(step)
     yield Loop(target, Tensor(value.shape, expr))
+
+
+def _repeats_costly_work(value: Tensor) -> bool:
+    """Whether it narrows a row whose reduction is costly, as a softmax of half floats does.
+
+    A row of float32 holds the reduction's terms for the next pass. One of half floats cannot.
+    """
+    expr, last = value.expr, value.rank - 1
+    if value.dtype not in HALVES or [child.dtype for child in expr.children] != [DType.FLOAT32]:
+        return False
+    return isinstance(expr, Compute) and any(
+        term.is_bound and own_cost(term) >= _COSTLY
+        for node in walk(expr)
+        if isinstance(node, Reduce) and node.extent == value.shape[last] and last not in node.axes
+        for term in walk(node.body)
+    )
 
 
 def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:

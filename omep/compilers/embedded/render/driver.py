@@ -13,7 +13,7 @@ from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step
 from omep.compilers.embedded.ir.symbols import DIM, RANK
 from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.compilers.embedded.ir.update import InPlaceCall
-from omep.compilers.embedded.render.loops import Address, render_loop
+from omep.compilers.embedded.render.loops import Address, render_loop, takes_whole_rows
 from omep.compilers.embedded.render.vocabulary import element_type, indented, integer, real
 from omep.graph import symbolic as sym
 from omep.graph.substitution import innermost_first
@@ -134,7 +134,8 @@ class Driver:
         )
         arguments = [self.closure(step.value, step.target)]
         arguments += map(self.size, (sym.product(rows), columns, work + passes * 2))
-        arguments.append("false" if along_rows else "true")
+        is_whole = along_rows or takes_whole_rows(step.value, self.lanes)
+        arguments.append("false" if is_whole else "true")
         self.lines.append(f"omep_run_loop(rt, {', '.join(arguments)});")
 
     def closure(self, value: Tensor, target: Tensor | None) -> str:

@@ -85,6 +85,13 @@ def render_loop(value: Tensor, target: Tensor | None, lanes: int) -> LoopFunctio
     return _LoopWriter(value, target, lanes).function()
 
 
+def takes_whole_rows(value: Tensor, lanes: int) -> bool:
+    """Whether rows are so short that their width is best a constant, which spares a mask."""
+    width = value.shape[-1]
+    most = lanes if value.expr.has_reduce else 2 * lanes - 1
+    return isinstance(width, int) and width <= most and Tile.AXIS not in value.expr.axes
+
+
 class _LoopWriter:
     def __init__(self, value: Tensor, target: Tensor | None, lanes: int) -> None:
         self.value, self.target, self.lanes = value, target, lanes
@@ -102,6 +109,8 @@ class _LoopWriter:
         start, advance = self.odometer()
         if self.target is None or Tile.AXIS in self.value.expr.axes:
             advance.append("tile = (f32 *)tile + tile_row;")
+        elif takes_whole_rows(self.value, self.lanes):
+            start.append(f"first = 0, end = {self.size(self.value.shape[-1])};")
         each_row = indented([*row.lines, *columns, *advance])
         lines = [*start, "for (; row < row_end; row++) {", *each_row, "}"]
         declarations = [

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.compilers.embedded.expressions import Model, check, dynamic, fed, number, op
+from tests.compilers.embedded.expressions import Model, check, dynamic, fed, number, op, printed
 from tests.support import int64, ort_session, random
 
 HALVES = {TensorProto.FLOAT16: np.float16, TensorProto.BFLOAT16: ml_dtypes.bfloat16}
@@ -73,3 +73,11 @@ def test_moves(half):
         results += [op("Where", is_picked, x, number(-np.inf, np.float16))]
         results += [op("Pad", x, int64(1, 0, 2, 3), number(1.5, np.float16))]
     check([op("Cast", result, to=1) for result in results], tolerance=0)
+
+
+def test_a_softmax_of_halves_keeps_its_powers_in_a_row_of_float32():
+    x = fed(*(random(rows, 37).astype(np.float16) for rows in (1, 5)))
+    results = [op("Softmax", x)]
+    (powers,) = [line for line in printed(results).splitlines() if "exp" in line]
+    assert ": float32 =" in powers
+    check(results, tolerance=1e-3)

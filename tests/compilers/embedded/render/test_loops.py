@@ -156,3 +156,9 @@ def test_long_rows_are_copied_and_filled_by_libc():
     results.append(op("Expand", column, fed(int64(1, 5), int64(1, 64), int64(1, 50_001))))
     assert all("__builtin_mem" in source([result]) for result in results)
     check(results, tolerance=0)
+
+
+def test_the_width_of_short_rows_is_a_constant():
+    results = [op("Add", fed((1, n), (40000, n)), random(n)) for n in (2, 4, 7, 8, 15)]
+    assert source(results).count("first = 0, end = ") == len(results)
+    check(results)

@@ -66,17 +66,21 @@ INLINE uint64_t first_bytes(const uint8_t *from, int n) {
 typedef uint64_t two_words __attribute__((ext_vector_type(2)));
 INLINE two_words first_of_16_bytes(const uint8_t *from, int n) {
   if (n < 8) return (two_words){first_bytes(from, n), 0};
-  uint64_t low;
+  uint64_t low, high;
   __builtin_memcpy(&low, from, 8);
+  if (n == 16) return __builtin_memcpy(&high, from + 8, 8), (two_words){low, high};
   return (two_words){low, first_bytes(from + 8, n - 8)};
 }
-#define LOAD_FIRST_LANES(T, from, n)                                                  \
-  (sizeof(T) > 2 ? __builtin_masked_load(first_lanes(n), from, (v##T)0)               \
-                 : ((union {                                                          \
-                     two_words bytes;                                                 \
-                     v##T lanes;                                                      \
-                   }){first_of_16_bytes((const uint8_t *)from, sizeof(T) * (n & 7))}) \
-                       .lanes)
+/* Where one plain load will do, it is faster than a masked one. */
+#define IS_ONE_LOAD(T, n) (__builtin_constant_p(n) && (n & (n - 1)) == 0 && sizeof(T) * n <= 16)
+#define LOAD_FIRST_LANES(T, from, n)                                        \
+  (sizeof(T) > 2 && !IS_ONE_LOAD(T, n)                                      \
+       ? __builtin_masked_load(first_lanes(n), from, (v##T)0)               \
+       : ((union {                                                          \
+           two_words bytes;                                                 \
+           v##T lanes;                                                      \
+         }){first_of_16_bytes((const uint8_t *)from, sizeof(T) * (n & 7))}) \
+             .lanes)
 #endif
 
 #define DEFINE_VECTOR(T, element)                                                                  \

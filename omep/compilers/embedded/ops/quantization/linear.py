@@ -23,7 +23,7 @@ from omep.graph.model import DType
 _INTEGERS = (*BYTES, DType.UINT16, DType.INT16)
 
 #: Shorter rows would spend their time combining lanes, so their range is found as one row's.
-_SHORT_ROW = 64
+_SHORT_ROW = 192
 
 
 def spread(b: Builder, x: Tensor, parameter: Tensor, axis: int, block: int = 0) -> Expr:
@@ -143,8 +143,11 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
 def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     x = b.in_memory(op[0])
     rows = x.permuted([*x.memory_order(), None]) if x.rank else x.permuted([None, None])
-    if sym.highest(rows.shape[-2]) < _SHORT_ROW:
-        rows = b.reshape(rows, (rows.count, 1))
+    if rows.is_dense:
+        is_short = sym.less(rows.shape[-2], _SHORT_ROW)
+        count = sym.select(is_short, 1, sym.product(rows.shape[:-2]))
+        length = sym.select(is_short, rows.count, rows.shape[-2])
+        rows = rows.restrided((count, length, 1), lambda _: (length, 1, 0))
     # As in ORT, a NaN has no say in the range, which the whole batch shares.
     rows = rows.map("equal", rows.expr).map("where", rows.expr, 0)
     # One loop finds both ends of a row while it is in the cache: the highest, and minus the lowest.

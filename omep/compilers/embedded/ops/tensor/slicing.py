@@ -112,20 +112,23 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
     for x in parts:
         for other in set(range(x.rank)) - {axis}:
             shape[other] = b.require_equal(shape[other], x.shape[other], "sizes on another axis")
-    result = empty(first.dtype, shape, _commonest_order(parts))
+    result = empty(first.dtype, shape, _commonest_order(parts, axis))
     for start, x in zip(starts, parts, strict=True):
         part = result.sliced(axis, start, x.shape[axis])
         b.store(part, x.restrided(part.shape, lambda strides: strides))
     return result
 
 
-def _commonest_order(parts: list[Tensor]) -> tuple[int, ...]:
-    """The order of axes in which most elements lie already."""
+def _commonest_order(parts: list[Tensor], axis: int) -> tuple[int, ...]:
+    """The order of axes in which most elements lie already. Unknown lengths count alike."""
+    lengths = (x.shape[axis] for x in parts)
+    typical = max((sym.hint(n) for n in lengths if not isinstance(n, int)), default=0)
     widest = max(len(x.expr.axes) for x in parts)
     elements: Counter[tuple[int, ...]] = Counter()
     for x in parts:
         if len(x.expr.axes) == widest:
-            elements[tuple(x.memory_order())] += sym.hint(x.count)
+            length = x.shape[axis]
+            elements[tuple(x.memory_order())] += length if isinstance(length, int) else typical
     return elements.most_common(1)[0][0]
 
 

@@ -1,6 +1,6 @@
 """How DynamicQuantizeLinear finds its range."""
 
-from tests.compilers.embedded.expressions import check, fed, op, printed
+from tests.compilers.embedded.expressions import check, dynamic, fed, op, printed
 
 
 def test_short_rows_are_searched_for_their_range_as_one():
@@ -8,3 +8,9 @@ def test_short_rows_are_searched_for_their_range_as_one():
     results = [*op("DynamicQuantizeLinear", x, outputs=3)]
     assert "r < 10*in0.dim0" in printed(results)
     check([*results, *op("DynamicQuantizeLinear", op("Transpose", x), outputs=3)])
+
+
+def test_rows_that_turn_out_short_or_long():
+    x = dynamic((40, 2, 7), (3, 2, 191), (3, 2, 192), (1, 1, 1000), (2, 1, 1))
+    turned = op("Transpose", x, perm=[2, 0, 1])
+    check([result for y in (x, turned) for result in op("DynamicQuantizeLinear", y, outputs=3)])

@@ -16,6 +16,7 @@ from tests.compilers.embedded.expressions import (
     number,
     on_this_cpu,
     op,
+    printed,
     size_of,
 )
 from tests.support import int64, ort_session, random
@@ -153,3 +154,19 @@ def test_triangles():
     x, diagonal = dynamic((2, 4, 9), (1, 5, 1), (1, 0, 3)), fed(*map(np.array, (1, -2, 0, 99, -99)))
     results = [op("Trilu", x, k, upper=upper) for k in (None, diagonal) for upper in (0, 1)]
     check([*results, op("Trilu", fed(random(3, 3) > -9), upper=0)])
+
+
+def test_a_slice_from_a_fed_start_is_copied_along_its_rows():
+    start = fed(int64(18), int64(2))
+    results = [op("Slice", fed((9, 24, 40)), start, int64(99), int64(1))]
+    (copy,) = [line for line in printed(results).splitlines() if "loop out0" in line]
+    assert "= in0[i0*960 + i1 + " in copy
+    check(results)
+
+
+def test_a_concat_takes_the_order_of_most_of_its_parts_of_unknown_length():
+    turned = op("Transpose", fed((5, 40, 3), (5, 40, 7)), perm=[2, 0, 1])
+    plain = [fed((2, 5, 40), (n, 5, 40)) for n in (9, 11)]
+    results = [op("Concat", turned, *plain, axis=0)]
+    assert calls(results, "transpose") == 1
+    check(results)
