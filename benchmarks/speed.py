@@ -79,7 +79,8 @@ def measure_speed(row, folder, setup, engine_names, seconds, with_peak):
             **verdicts[name],
             "placement": engines[name].placement,
         }
-        if with_peak:
-            rate = _work(row, path) / timing.seconds
+        # The count does not know ORT's quantized operators.
+        if with_peak and (work := _work(row, path)):
+            rate = work / timing.seconds
             results[name]["share_of_peak"] = rate / peak_multiply_adds(setup.threads)
     return results
