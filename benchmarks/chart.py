@@ -10,7 +10,7 @@ from omep.report import counted
 
 _COLOURS = {"omep": "#1f6feb", "openvino": "#a8b1bb", "llama.cpp": "#e8994a"}
 _MEAN = "geometric mean"
-_LABELS, _PANEL, _GAP, _TOP, _ROW, _BAR = 220, 290, 50, 84, 34, 12
+_LABELS, _PANEL, _GAP, _TOP, _ROW, _BAR = 270, 290, 50, 84, 34, 12
 
 
 def _text(x, y, words, style=""):
