@@ -118,7 +118,7 @@ def test_the_memory_that_kernels_prefetch_past_their_weights_has_pages(monkeypat
     )
     (y,) = session.run(None, {"x": np.zeros(2, np.float32)})
     first = -(-int(y.view(np.uint64)[0]) // mmap.PAGESIZE)
-    count = min(size, 1 << 19) // mmap.PAGESIZE
+    count = min(2 * size, 1 << 19) // mmap.PAGESIZE
     pages = np.fromfile("/proc/self/pagemap", np.uint64, count, offset=8 * first)
     is_present = pages >> np.uint64(63)
     assert is_present.sum() == count

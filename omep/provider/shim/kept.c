@@ -20,7 +20,7 @@ static void kept_close_chunk(kept_memory *kept) {
   kept_chunk *chunk = kept->open_chunk;
   if (!chunk) return;
   const size_t page = system_page_size(), end = round_up(chunk->used, page);
-  const size_t needed = round_up(chunk->used + smaller(chunk->used, PREFETCH_REACH), page);
+  const size_t needed = round_up(chunk->used + reach_after(chunk->used), page);
   system_shrink_pages(chunk->base, chunk->size, needed);
   system_discard_pages(chunk->base + end, needed - end);
   page_in(chunk->base, end, needed);

@@ -10,9 +10,11 @@ static size_t round_up(size_t size, size_t step) { return (size + step - 1) & ~(
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-/* Kernels prefetch the memory after an operand, which most often holds the next one. They reach as
- * far as the operand is long, and at most this far. */
+/* Kernels prefetch the memory after an operand, which most often holds the next one. They reach a
+ * little further than the operand is long, and at most this far. */
 #define PREFETCH_REACH (512 * KIB)
+
+static size_t reach_after(size_t bytes) { return smaller(2 * bytes, PREFETCH_REACH); }
 
 /* Reads each page, which gives an unused one the system's shared page of zeros. A prefetch of an
  * address with no page walks the page tables every time, and can make a layer six times slower. */

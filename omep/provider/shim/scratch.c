@@ -48,7 +48,7 @@ static void *segment_allocate(segment *s, size_t bytes) {
   for (size_t i = s->live_count++; i > at; i--) s->live[i] = s->live[i - 1];
   s->live[at] = (span){start, start + bytes};
   s->recent_peak = larger(s->recent_peak, start + bytes);
-  const size_t reach = smaller(start + bytes + smaller(bytes, PREFETCH_REACH), s->size);
+  const size_t reach = smaller(start + bytes + reach_after(bytes), s->size);
   if (reach > s->reached) {
     page_in(s->base, larger(s->reached, start + bytes), reach);
     s->reached = reach;
