@@ -23,9 +23,16 @@ INLINE void multiply_tile(const omep_operands *in, int64_t rows, int64_t columns
     }
   }
   const int last = columns - (vectors - 1) * LANES;
+  if (in->accumulate) {
+    UNROLL for (int row = 0; row < height; row++) {
+      const float *c = in->c + min_size(row, rows - 1) * in->ldc;
+      UNROLL for (int v = 0; v < vectors; v++) sums[row][v] +=
+          load_f32(c + v * LANES, v < vectors - 1 ? LANES : last);
+    }
+  }
   /* Where C has no gaps, the next row overwrites what a whole vector leaves past this one's end. */
-  const bool may_overrun =
-      last == LANES || (in->ldc == columns * WORD && (rows - height) * columns >= LANES);
+  const bool may_overrun = last == LANES || (!in->accumulate && in->ldc == columns * WORD &&
+                                             (rows - height) * columns >= LANES);
   UNROLL for (int row = 0; row < height; row++) {
     float *c = in->c + row * in->ldc;
     if (row >= rows) continue;
@@ -42,11 +49,13 @@ INLINE void multiply_tiles(omep_operands in, int64_t rows, int64_t columns, int 
   ROLLED for (; rows >= height; rows -= height, in.a += height * in.lda, in.c += height * in.ldc) {
     multiply_tile(&in, rows, columns, height, vectors);
   }
-  if (rows > 0) multiply_tile(&in, rows, columns, height, vectors);
+  /* A lower tile repeats fewer rows. */
+  if (rows > height / 2) multiply_tile(&in, rows, columns, height, vectors);
+  else if (rows > 0) multiply_tile(&in, rows, columns, height / 2, vectors);
 }
 
 void omep_narrow_microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
-  ASSERT(0 < columns && columns <= NARROW_VECTORS * LANES && !in->accumulate);
+  ASSERT(0 < columns && columns <= NARROW_VECTORS * LANES);
   if (columns <= LANES) multiply_tiles(*in, rows, columns, 1);
   else if (columns <= 2 * LANES) multiply_tiles(*in, rows, columns, 2);
   else multiply_tiles(*in, rows, columns, 3);

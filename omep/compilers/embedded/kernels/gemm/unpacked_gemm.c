@@ -10,6 +10,7 @@
 /* What a task may put on its stack. */
 #define STACK_FLOATS (32 * 1024)
 #define STACK_DEPTH 256
+#define COPIED_FLOATS (STACK_DEPTH * NARROW_VECTORS * LANES)
 #define LINE_FLOATS 16
 /* With more rows than this, packing B is cheap beside the multiplications. */
 #define MOST_ROWS_TO_SWAP 256
@@ -93,25 +94,62 @@ static void multiply_packing(const void *context, int64_t unit) {
   } while (k < g->k);
 }
 
-/* The same for tiles with little work, where a block has the whole of K. */
+/* Copies a block of B to rows of `width` floats, which is whole vectors, with zeros at their ends.
+ */
+static void copy_block(float *to, int64_t width, const omep_gemm_args *g, const void *b,
+                       int64_t steps, int64_t columns) {
+  if (g->b_stride_n == B_SIZE) {
+    for (; steps > 0; steps--, b += g->b_stride_k, to += width) {
+      FOR_VECTORS(i, 0, columns, { store_f32(to + i, LANES, LOAD_B((const B_TYPE *)b + i, n)); })
+    }
+    return;
+  }
+  for (int64_t k = 0; k < steps && columns < width; k++)
+    store_f32(to + (k + 1) * width - LANES, LANES, 0);
+  if (B_SIZE == WORD)
+    return omep_transpose_block(to, width, b, g->b_stride_n / WORD, columns, steps);
+  float wide[COPIED_FLOATS] ALIGNED;
+  widen(wide, b, g->b_stride_n, columns, steps);
+  omep_transpose_block(to, width, wide, steps, columns, steps);
+}
+
+/* For tiles with little work: B is a few vectors wide, or has few rows. */
 static void multiply_narrow(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  float packed[STACK_DEPTH * PANEL] ALIGNED;
-  ASSERT(ceil_div(block.columns, PANEL) * g->k <= STACK_DEPTH);
-  pack_block(packed, g, block.b, g->k, block.columns);
-  omep_operands operands = {.lda = g->lda, .b_panel = PANEL * WORD, .ldc = g->ldc, .k = g->k};
-  for (int64_t row = 0; row < block.rows; row += NARROW_ROWS) {
-    const int64_t rows = min_size(NARROW_ROWS, block.rows - row);
-    void *c = block.c + row * g->ldc;
-    operands.a = block.a + row * g->lda;
-    for (int64_t left = 0; left < block.columns; left += PANEL) {
-      operands.b = packed + left * g->k, operands.c = c + left * WORD;
-      omep_narrow_microkernel(&operands, rows, min_size(PANEL, block.columns - left));
+  const int64_t width = round_up(block.columns, LANES);
+  const int64_t strip = width <= NARROW_VECTORS * LANES ? width : PANEL;
+  /* Rows that adjoin are read in place, but for the last ones, whose vectors would pass B's end. */
+  const bool adjoin =
+      B_SIZE == WORD && g->b_stride_n == WORD && g->b_stride_k == block.columns * WORD;
+  const int64_t in_place =
+      adjoin && g->k > SHORT_K ? g->k - ceil_div(width - block.columns, block.columns) : 0;
+  float copy[COPIED_FLOATS] ALIGNED;
+  omep_operands operands = {.lda = g->lda, .ldc = g->ldc};
+  int64_t k = 0;
+  do {
+    const void *b = block.b + k * g->b_stride_k;
+    operands.k = min_size(plan->block_k, (k < in_place ? in_place : g->k) - k);
+    operands.b_panel = g->b_stride_k, operands.accumulate = k > 0;
+    if (k >= in_place) {
+      ASSERT(operands.k * width <= COPIED_FLOATS);
+      copy_block(copy, width, g, b, operands.k, block.columns);
+      b = copy, operands.b_panel = width * WORD;
     }
-    omep_finish(&g->epilogue, c, g->ldc / WORD, block.row + row, rows, block.column, block.columns);
-  }
+    for (int64_t row = 0; row < block.rows; row += NARROW_ROWS) {
+      const int64_t rows = min_size(NARROW_ROWS, block.rows - row);
+      void *c = block.c + row * g->ldc;
+      operands.a = block.a + row * g->lda + k * WORD;
+      for (int64_t left = 0; left < block.columns; left += strip) {
+        operands.b = b + left * WORD, operands.c = c + left * WORD;
+        omep_narrow_microkernel(&operands, rows, min_size(strip, block.columns - left));
+      }
+      if (k + operands.k < g->k) continue;
+      omep_finish(&g->epilogue, c, g->ldc / WORD, block.row + row, rows, block.column,
+                  block.columns);
+    }
+  } while ((k += operands.k) < g->k);
 }
 
 INLINE void finish_block(const omep_gemm_args *g, const omep_gemm_block *block) {
@@ -156,6 +194,17 @@ static void multiply_swapped(const void *context, int64_t unit) {
   finish_block(g, &block);
 }
 
+/* Adds up lanes that are so far apart: of `a` in the first of each two, and of `b` in the second.
+ */
+INLINE vf32 pair_sums(vf32 a, vf32 b, int distance) {
+  vf32 own, other;
+  UNROLL for (int lane = 0; lane < LANES; lane++) {
+    own[lane] = (lane & distance ? b : a)[lane];
+    other[lane] = (lane & distance ? b : a)[lane ^ distance];
+  }
+  return own + other;
+}
+
 /* Dot products of one vector with others, of which one side is from B. The others lie in streams,
  * which memory delivers faster than one: this call takes the first of each, and of streams past
  * `count` none. `stride` and `to_stride` are the bytes from one stream to the next. */
@@ -179,9 +228,13 @@ INLINE void dots(void *to, int64_t to_stride, const void *one, const void *other
     ADD_PRODUCTS(1, k + LANES, LANES)
   }
   FOR_VECTORS(rest, k, length, {ADD_PRODUCTS(0, rest, n)})
+  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) sums[i][0] += sums[i][1];
+  vf32 totals =
+      pair_sums(pair_sums(sums[0][0], sums[1][0], 1), pair_sums(sums[2][0], sums[3][0], 1), 2);
+  UNROLL for (int distance = DOTS_AT_ONCE; distance < LANES; distance *= 2) totals =
+      pair_sums(totals, totals, distance);
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
-    if (i < count)
-      *(float *)(to + i * to_stride) = ACROSS_LANES(add_f32, sums[i][0] + sums[i][1])[0];
+    if (i < count) *(float *)(to + i * to_stride) = totals[i];
   }
 }
 
@@ -206,16 +259,30 @@ static void multiply_by_dots(const void *context, int64_t unit) {
   finish_block(g, &block);
 }
 
-/* Adds `count` rows of B, each scaled by an element of A, to a row of C. */
-INLINE void add_rows(float *c, const float *a, int64_t a_step, const B_TYPE *b, int64_t b_row,
-                     int count, int64_t columns) {
+/* A row of C gets the sum of `count` rows of B, each scaled by an element of A. */
+INLINE void sum_rows(float *c, const float *a, int64_t a_step, const B_TYPE *b, int64_t b_row,
+                     int64_t columns, bool accumulate, int count) {
   vf32 scales[STREAMED_ROWS];
   UNROLL for (int k = 0; k < count; k++) scales[k] = a[k * a_step];
   FOR_VECTORS(i, 0, columns, {
-    vf32 sum = load_f32(c + i, n);
+    vf32 sum = accumulate ? load_f32(c + i, n) : 0;
     UNROLL for (int k = 0; k < count; k++) sum += scales[k] * LOAD_B(b + k * b_row + i, n);
     store_f32(c + i, n, sum);
   })
+}
+
+static __attribute__((noinline)) void sum_any_rows(float *c, const float *a, int64_t a_step,
+                                                   const B_TYPE *b, int64_t b_row, int64_t columns,
+                                                   bool accumulate, int64_t count) {
+#define WITH_COUNT(constant) \
+  if (count == constant) return sum_rows(c, a, a_step, b, b_row, columns, accumulate, constant);
+  WITH_COUNT(8)
+  WITH_COUNT(7)
+  WITH_COUNT(6)
+  WITH_COUNT(5)
+  WITH_COUNT(4)
+  WITH_COUNT(3)
+  WITH_COUNT(2) WITH_COUNT(1) sum_rows(c, a, a_step, b, b_row, columns, accumulate, 0);
 }
 
 /* A few rows use each element of B too seldom to pack it, so they read it in place. */
@@ -223,23 +290,41 @@ static void multiply_in_place(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
-  for (int64_t row = 0; row < block.rows; row++) {
-    __builtin_memset(block.c + row * g->ldc, 0, block.columns * sizeof(float));
-  }
   /* Each stream goes on from one row to the next, which the CPU foresees even if rows are short. An
    * odd distance keeps the streams in different sets of the cache. */
   const int64_t apart = g->k < STREAMED_ROWS ? 0 : (g->k / STREAMED_ROWS - 1) | 1;
-  for (int64_t k = 0; k < g->k; k = k + 1 == apart ? apart * STREAMED_ROWS : k + 1) {
+  int64_t k = 0;
+  do {
+    const int64_t step = k < apart ? apart : 1,
+                  count = k < apart ? STREAMED_ROWS : min_size(STREAMED_ROWS, g->k - k);
     for (int64_t row = 0; row < block.rows; row++) {
-      float *c = block.c + row * g->ldc;
-      const float *a = block.a + row * g->lda + k * WORD;
-      const B_TYPE *b = block.b + k * g->b_stride_k;
-      if (k < apart)
-        add_rows(c, a, apart, b, apart * g->b_stride_k / B_SIZE, STREAMED_ROWS, block.columns);
-      else add_rows(c, a, 0, b, 0, 1, block.columns);
+      sum_any_rows(block.c + row * g->ldc, block.a + row * g->lda + k * WORD, step,
+                   block.b + k * g->b_stride_k, step * g->b_stride_k / B_SIZE, block.columns, k > 0,
+                   count);
     }
-  }
+    k = k >= apart ? k + count : k + 1 < apart ? k + 1 : apart * STREAMED_ROWS;
+  } while (k < g->k);
   finish_block(g, &block);
+}
+
+/* With so short a K, writing C is most of the work, and that goes fastest row by row. */
+static void multiply_shallow(const void *context, int64_t unit) {
+  const omep_gemm_plan *plan = context;
+  const omep_gemm_args *g = plan->gemm;
+  const omep_gemm_block block = omep_gemm_block_at(plan, unit);
+  const int64_t width = round_up(block.columns, LANES);
+  float copy[COPIED_FLOATS] ALIGNED;
+  ASSERT(B_SIZE == WORD && g->k * width <= COPIED_FLOATS);
+  copy_block(copy, width, g, block.b, g->k, block.columns);
+  for (int64_t row = 0; row < block.rows; row++) {
+    float *c = block.c + row * g->ldc;
+    /* Where C has no gaps, the next row overwrites what a whole vector leaves past this one's end.
+     */
+    const bool may_overrun = g->ldc == block.columns * WORD && row + 1 < block.rows;
+    sum_any_rows(c, block.a + row * g->lda, 1, (const B_TYPE *)copy, width,
+                 may_overrun ? width : block.columns, false, g->k);
+    omep_finish(&g->epilogue, c, g->ldc / WORD, block.row + row, 1, block.column, block.columns);
+  }
 }
 
 static int run_swapped(omep_runtime *rt, const omep_gemm_args *g) {
@@ -274,20 +359,24 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
   }
   ASSERT(g->c && (g->b_stride_k == B_SIZE || g->b_stride_n == B_SIZE));
   const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 1;
-  const bool has_long_dots = is_transposed && g->k >= 2 * LANES;
-  if (has_long_dots && min_size(g->m, g->n) <= FEW_ROWS) {
+  const int64_t few = min_size(g->m, g->n);
+  const bool is_narrow = g->n <= NARROW_VECTORS * LANES;
+  if (is_transposed && few <= FEW_ROWS && g->k >= few * LANES + LANES) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 256, 256}, LANES, multiply_by_dots);
   } else if (is_transposed && g->k > SHORT_K && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP &&
              g->m < g->n) {
     return run_swapped(rt, g);
-  } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS) {
+  } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS && !is_narrow) {
     /* Short pieces of rows come slowly from memory, so a thread gets one piece. */
     const int64_t piece = min_size(round_up(ceil_div(g->n, rt->threads), 2 * PANEL), 4096);
     const omep_gemm_plan plan = {g, .block_rows = FEW_ROWS, 4096};
     omep_gemm_in_blocks(rt, plan, max_size(piece, 8 * PANEL) / 2, multiply_in_place);
-  } else if (g->k <= STACK_DEPTH && (g->n <= PANEL || (g->k <= SHORT_K && g->n <= 4 * PANEL))) {
-    omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 1024, g->n}, 2 * PANEL,
-                        multiply_narrow);
+  } else if (is_narrow || (g->k <= SHORT_K && g->n <= 4 * PANEL)) {
+    const omep_gemm_plan plan = {g, .block_rows = 1024, g->n, even_part(g->k, STACK_DEPTH, 1)};
+    omep_gemm_in_blocks(rt, plan, 2 * PANEL, multiply_narrow);
+  } else if (B_SIZE == WORD && g->k <= STREAMED_ROWS) {
+    const omep_gemm_plan plan = {g, .block_rows = 1024, COPIED_FLOATS / max_size(g->k, 1)};
+    omep_gemm_in_blocks(rt, plan, 4 * PANEL, multiply_shallow);
   } else {
     const int64_t steps = even_part(g->k, STACK_DEPTH, 16);
     const omep_gemm_plan plan = {g, .block_rows = 1024, STACK_FLOATS / steps, steps};

@@ -89,9 +89,12 @@ INLINE vf32 asin_f32(vf32 x) {
 }
 
 INLINE vf32 acos_f32(vf32 x) {
-  const vf32 size = __builtin_elementwise_abs(x), arc = short_arc(size);
-  const vf32 flat = (RIGHT_ANGLE_LOW - __builtin_elementwise_copysign(arc, x)) + RIGHT_ANGLE;
-  return size > 0.5f ? (x < 0.f ? (RIGHT_ANGLE_LOW - arc) + RIGHT_ANGLE : arc) * 2.f : flat;
+  const vf32 size = __builtin_elementwise_abs(x);
+  const vf32 arc =
+      __builtin_elementwise_sqrt(1.f - size) *
+      POLYNOMIAL(size, -1.478970671e-3f, 7.458068640e-3f, -1.822554961e-2f, 3.171699501e-2f,
+                 -5.048785548e-2f, 8.903765939e-2f, -2.146031944e-1f, RIGHT_ANGLE);
+  return x < 0.f ? 2.f * RIGHT_ANGLE - arc : arc;
 }
 
 INLINE vf32 atan_f32(vf32 x) {

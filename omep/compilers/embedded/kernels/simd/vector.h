@@ -1,5 +1,5 @@
 /* Vectors of OMEP_LANES elements of each type, and ways to move them. `n` is how many lanes are
- * in use: no other lane touches memory. */
+ * in use: the others load as 0, are not stored, and cannot fault. */
 #ifndef OMEP_VECTOR_H
 #define OMEP_VECTOR_H
 
@@ -53,43 +53,39 @@ typedef int64_t voffsets __attribute__((ext_vector_type(LANES)));
   } while (0)
 #endif
 
-#if defined(__AVX512F__) || LANES != 8 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#define LOAD_FIRST_LANES(T, from, n) __builtin_masked_load(first_lanes(n), from, (v##T)0)
+#if defined(__AVX512F__) || LANES != 8
+#define LOAD_FIRST_LANES(value, from, n) value = __builtin_masked_load(first_lanes(n), from, value)
 #else
-/* AVX2 has no masked load of bytes or of 16-bit elements, and each would be fetched alone. */
-INLINE uint64_t first_bytes(const uint8_t *from, int n) {
-  uint32_t low, high;
-  if (n < 4) return n ? from[0] | from[n / 2] << n / 2 * 8 | from[n - 1] << (n - 1) * 8 : 0;
-  __builtin_memcpy(&low, from, 4), __builtin_memcpy(&high, from + n - 4, 4);
-  return low | (uint64_t)high << (n - 4) * 8;
-}
-typedef uint64_t two_words __attribute__((ext_vector_type(2)));
-INLINE two_words first_of_16_bytes(const uint8_t *from, int n) {
-  if (n < 8) return (two_words){first_bytes(from, n), 0};
-  uint64_t low, high;
-  __builtin_memcpy(&low, from, 8);
-  if (n == 16) return __builtin_memcpy(&high, from + 8, 8), (two_words){low, high};
-  return (two_words){low, first_bytes(from + 8, n - 8)};
-}
-/* Where one plain load will do, it is faster than a masked one. */
-#define IS_ONE_LOAD(T, n) (__builtin_constant_p(n) && (n & (n - 1)) == 0 && sizeof(T) * n <= 16)
-#define LOAD_FIRST_LANES(T, from, n)                                        \
-  (sizeof(T) > 2 && !IS_ONE_LOAD(T, n)                                      \
-       ? __builtin_masked_load(first_lanes(n), from, (v##T)0)               \
-       : ((union {                                                          \
-           two_words bytes;                                                 \
-           v##T lanes;                                                      \
-         }){first_of_16_bytes((const uint8_t *)from, sizeof(T) * (n & 7))}) \
-             .lanes)
+/* AVX2 has no masked load of bytes or of 16-bit elements, and that of wider ones can be slow. So a
+ * whole vector is read, which cannot fault while it stays in the page of its first element. At the
+ * end of a page, the vector that ends with the last element is read instead. */
+#define LOAD_FIRST_LANES(value, from, n)                                             \
+  if (__builtin_constant_p(n)) {                                                     \
+    __builtin_memcpy(&value, from, (n > 0 ? n : 0) * sizeof *from);                  \
+  } else if (n > 0) {                                                                \
+    KEEP_IN_REGISTER(from);                                                          \
+    if (__builtin_expect((uintptr_t)from % 4096 <= 4096 - sizeof value, 1)) {        \
+      __builtin_memcpy(&value, from, sizeof value);                                  \
+    } else {                                                                         \
+      __typeof__(value) pair[2] = {0};                                               \
+      __builtin_memcpy(pair, from + n - LANES, sizeof value);                        \
+      __builtin_memcpy(&value, (char *)(pair + 1) - n * sizeof *from, sizeof value); \
+    }                                                                                \
+    value = first_lanes(n) ? value : 0;                                              \
+  }
 #endif
+
+/* A lane with every bit set is a NaN. */
+#define OR_NAN(value, other) \
+  (__typeof__(other))((__typeof__(other != other))(value) | (other != other))
 
 #define DEFINE_VECTOR(T, element)                                                                  \
   typedef element T;                                                                               \
   typedef T v##T __attribute__((ext_vector_type(LANES)));                                          \
   INLINE v##T load_##T(const T *from, int n) {                                                     \
-    if (n < LANES) return LOAD_FIRST_LANES(T, from, n);                                            \
-    v##T value;                                                                                    \
-    __builtin_memcpy(&value, from, sizeof value);                                                  \
+    v##T value = 0;                                                                                \
+    if (n >= LANES) __builtin_memcpy(&value, from, sizeof value);                                  \
+    else LOAD_FIRST_LANES(value, from, n);                                                         \
     return value;                                                                                  \
   }                                                                                                \
   INLINE void store_##T(T *to, int n, v##T value) {                                                \
@@ -118,9 +114,9 @@ INLINE two_words first_of_16_bytes(const uint8_t *from, int n) {
     return value;                                                                                  \
   }                                                                                                \
   INLINE v##T gather_##T(const T *from, voffsets offsets, int n) {                                 \
-    v##T value;                                                                                    \
-    UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] =                                  \
-        from[offsets[lane < n ? lane : 0]];                                                        \
+    v##T value = 0;                                                                                \
+    UNROLL for (int lane = 0; lane < LANES; lane++) if (lane < n) value[lane] =                    \
+        from[offsets[lane]];                                                                       \
     return value;                                                                                  \
   }                                                                                                \
   INLINE void store_strided_##T(T *to, int64_t stride, int n, v##T value) {                        \
@@ -128,8 +124,11 @@ INLINE two_words first_of_16_bytes(const uint8_t *from, int n) {
     UNROLL for (int lane = 0; lane < LANES; lane++) if (lane < n) to[lane * stride] = value[lane]; \
   }                                                                                                \
   /* NaN wins from either side. With a constant `b`, each is one instruction. */                   \
-  INLINE v##T max_##T(v##T a, v##T b) { return b != b ? b : b > a ? b : a; }                       \
-  INLINE v##T min_##T(v##T a, v##T b) { return b != b ? b : b < a ? b : a; }                       \
+  INLINE v##T max_##T(v##T a, v##T b) { return OR_NAN(b > a ? b : a, b); }                         \
+  INLINE v##T min_##T(v##T a, v##T b) { return OR_NAN(b < a ? b : a, b); }                         \
+  /* These pass over a NaN in `b`, and are always one instruction. */                              \
+  INLINE v##T max_number_##T(v##T a, v##T b) { return b > a ? b : a; }                             \
+  INLINE v##T min_number_##T(v##T a, v##T b) { return b < a ? b : a; }                             \
   INLINE v##T add_##T(v##T a, v##T b) { return a + b; }                                            \
   INLINE v##T mul_##T(v##T a, v##T b) { return a * b; }
 
@@ -152,7 +151,7 @@ DEFINE_VECTOR(u64, uint64_t)
       UNROLL for (int lane = 0; lane < LANES; lane++) turned[lane] = whole[lane ^ distance]; \
       whole = combine(whole, turned);                                                        \
     }                                                                                        \
-    whole;                                                                                   \
+    (__typeof__(whole))whole[0];                                                             \
   })
 
 /* Runs the body for each vector of a range whose length is a multiple of LANES. */
