@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -48,6 +48,14 @@ class Survey:
     gains: Mapping[int, float] | None = None
     #: How many elements values have at the sizes that the gains assume.
     counts: Mapping[str, int] = field(default_factory=dict)
+    #: The gains if dynamic sizes turn out large, so that sparing ORT's dispatch no longer counts.
+    large_gains: Mapping[int, float] = field(default_factory=dict)
+
+    def gain(self, nodes: Collection[int]) -> float:
+        """Of these nodes together, at whichever sizes it is less."""
+        typical = self.gains or {}
+        at_sizes = (typical, self.large_gains or typical)
+        return min(sum(gains.get(index, 0.0) for index in nodes) for gains in at_sizes)
 
 
 class Compiler(ABC):

@@ -46,5 +46,4 @@ def net_gain(links: Links, nodes: Sequence[int], survey: Survey) -> float:
         + _TENSOR * len(crossing)
         + traffic / _BYTES_PER_MICROSECOND
     )
-    gains = survey.gains or {}
-    return sum(gains.get(index, 0.0) for index in nodes) - cost
+    return survey.gain(nodes) - cost

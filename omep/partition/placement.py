@@ -55,7 +55,7 @@ def partition(
             if not links.boundary(stretch)[1]:
                 dropped.update(dict.fromkeys(stretch, _UNUSED))
             elif weigh and net_gain(links, stretch, survey) <= 0:
-                dropped.update(_losers(links, stretch, survey.gains or {}, first_try=rounds == 1))
+                dropped.update(_losers(links, stretch, survey, first_try=rounds == 1))
         if not dropped:
             return Partition(regions(phases), dict(sorted(left.items())))
         left = dropped | left
@@ -93,11 +93,9 @@ def _split_nodes(groups: Iterable[Group], places: Sequence[int]) -> list[int]:
     return [index for group in split for index in group.nodes if places[index] % 2]
 
 
-def _losers(
-    links: Links, stretch: list[int], gains: Mapping[int, float], first_try: bool
-) -> dict[int, str]:
+def _losers(links: Links, stretch: list[int], survey: Survey, first_try: bool) -> dict[int, str]:
     """Without its slow nodes, the rest of a losing stretch may still win."""
-    slow = [index for index in stretch if gains.get(index, 0.0) < 0]
+    slow = [index for index in stretch if survey.gain([index]) < 0]
     if any(links.op_type(index) == "Conv" for index in slow):
         # Each convolution's gain counts on the others to share its layout.
         slow += (index for index in stretch if links.op_type(index) == "Conv")

@@ -6,8 +6,15 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from omep.compilers.embedded.ir.arithmetic import as_size, cast, constant, cost, value_at
-from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, dot, loads, rewrite
+from omep.compilers.embedded.ir.arithmetic import (
+    as_size,
+    cast,
+    constant,
+    cost,
+    has_function,
+    value_at,
+)
+from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, Load, dot, loads, rewrite
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step, Weights
 from omep.compilers.embedded.ir.symbols import READ
 from omep.compilers.embedded.ir.tensor import (
@@ -30,6 +37,8 @@ _ROWS_AT_ONCE = 512
 _SHORT_STRIDE = 4
 #: Arithmetic of this cost takes no longer than loading its result from a distant cache.
 _CHEAP_TO_REPEAT = 6
+#: The loss to expect where ORT's kernel is as fast: enough to decline what gains nothing else.
+TIE = 0.2
 
 
 Made = TypeVar("Made")
@@ -48,6 +57,19 @@ def _has_only_bytes(x: Tensor) -> bool:
     return all(node.dtype.bits == 8 for node in (x.expr, *loads(x.expr)))
 
 
+def _may_be_ragged(length: Size, lanes: int) -> bool:
+    """Whether a row may be just a few vectors, so that combining their lanes is half the work."""
+    return sym.highest(length) > lanes and sym.lowest(length) < 4 * lanes
+
+
+def _step_along(load: Load, axis: int, shape: Shape) -> int:
+    """How far apart its elements lie. Those that indices choose are a contiguous run apart."""
+    if load.shift is not None and axis in load.shift.axes:
+        runs = (size for size, stride in zip(shape, load.at.strides, strict=True) if stride == 1)
+        return stride_length(next(runs, 0))
+    return stride_length(load.at.strides[axis])
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -64,6 +86,10 @@ class Builder:
         self.unpadded: dict[Tensor, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
         #: For a matrix that was dequantized block by block: its narrow form, as a right side.
         self.dequantized: dict[Tensor, Weights] = {}
+        #: Values that are computed where they are used, and have more than one use.
+        self.reused: set[Tensor] = set()
+        #: The last step that wrote each buffer.
+        self.writers: dict[Buffer, Step] = {}
         #: The buffers whose values depend on more than weights.
         self.varying: set[Buffer] = set()
         self._stored: dict[Tensor, Tensor] = {}
@@ -73,8 +99,14 @@ class Builder:
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
+        self.writers.update(dict.fromkeys(step.writes(), step))
         if not all(map(self.is_constant, step.sources())):
             self.varying.update(step.writes())
+
+    def expect_loss(self, x: Tensor, passes: float) -> None:
+        """ORT's own kernel is, or may be, faster by the time of so many passes over the tensor."""
+        if not self.is_constant(x):
+            self.gain -= passes * storing_cost(x)
 
     def is_constant(self, x: Tensor) -> bool:
         """Whether its values follow from weights alone. For estimates: a pass has the last word."""
@@ -91,9 +123,9 @@ class Builder:
     def store(self, target: Tensor, value: Tensor) -> None:
         """Fill a view of a new buffer."""
         self.emit(Loop(target, value))
-        if cost(value.expr) and _has_only_bytes(value) and not self.is_constant(value):
+        if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
-            self.gain -= storing_cost(value)
+            self.expect_loss(value, 1)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):
@@ -102,21 +134,40 @@ class Builder:
     def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """The tensor in a new buffer, with its axes lying in this order."""
         copy = empty(x.dtype, x.shape, order)
-        turns = x.innermost_axis() != copy.innermost_axis() and order != x.memory_order()
-        axis = copy.innermost_axis()
-        widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
-        steps = [stride_length(load.at.strides[axis]) for load in widest if axis is not None]
-        if turns and min(filter(None, steps), default=0) > _SHORT_STRIDE:
-            # Compute along the operands' own rows, and then only transpose.
-            x = self.in_memory(x)
-        self.store(copy, x)
+        if order == x.memory_order():
+            self.store(copy, x)
+        else:
+            self.store_turned(copy, x)
         return copy
+
+    def store_turned(self, target: Tensor, x: Tensor) -> None:
+        """As ``store``, for a target whose rows may run across those of the value."""
+        axis = target.innermost_axis()
+        if axis is not None and axis != x.innermost_axis():
+            widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
+            steps = (_step_along(load, axis, x.shape) for load in widest)
+            if min(filter(None, steps), default=0) > _SHORT_STRIDE:
+                # Compute along the operands' own rows, and then only transpose.
+                x = self.in_memory(x)
+        self.store(target, x)
 
     def in_memory(self, x: Tensor) -> Tensor:
         """A view with whatever strides are cheapest."""
         if x.is_view:
             return x
         return self._stored.get(x) or self.dense(x, x.memory_order())
+
+    def cheapest_form(self, x: Tensor) -> Tensor:
+        """The copy in memory, if there is one already and the value is costly to compute again."""
+        return self._stored.get(x, x) if x.expr.has_reduce or has_function(x.expr) else x
+
+    def for_passes(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """A form that is cheap to reduce along these axes and then to use again.
+
+        Only a reduction along one row can leave its terms behind for the next pass.
+        """
+        is_row = [a for a in axes if x.shape[a] != 1] in ([], [x.innermost_axis()])
+        return x if is_row or not has_function(x.expr) else self.in_memory(x)
 
     def shareable(self, x: Tensor) -> Tensor:
         """A form that is cheap to use again and again.
@@ -184,6 +235,8 @@ class Builder:
     def reduce(self, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         """Combine along the axes with add, mul, max or min, leaving them with size 1."""
         pending = [axis for axis in x.memory_order() if axis in axes and x.shape[axis] != 1]
+        if x in self.reused:
+            x = self.for_passes(x, axes)
         while pending:
             if any(x.reduces_along(axis) for axis in pending):
                 x = self.in_memory(x)
@@ -195,6 +248,8 @@ class Builder:
             shape = [1 if axis in run else size for axis, size in enumerate(x.shape)]
             shape[run[-1]] = sym.product(x.shape[axis] for axis in run)
             x = x.restrided(shape, lambda strides: strides)
+            if x.innermost_axis() == run[-1] and _may_be_ragged(shape[run[-1]], self.target.lanes):
+                self.expect_loss(x, TIE)
             is_long = sym.hint(shape[run[-1]]) >= 8 * _ROWS_AT_ONCE
             if is_long and x.innermost_axis() != run[-1] and not x.expr.has_reduce:
                 x = self._reduce_in_blocks(op, x, run[-1])
@@ -276,7 +331,15 @@ class Builder:
     def elementwise(self, function: Callable[..., Expr], *operands: Tensor) -> Tensor:
         """Broadcast the operands together, and apply a function of their expressions."""
         shape = self.broadcast_shape(*(operand.shape for operand in operands))
-        return Tensor(shape, function(*(x.broadcast_to(shape).expr for x in operands)))
+
+        def stretched(x: Tensor) -> Expr:
+            # A row leaves its terms for the next pass only if all passes surely have one length.
+            may_grow = x.rank > 0 and x.shape[-1] not in (1, shape[-1])
+            if may_grow and x.expr.has_reduce and has_function(x.expr):
+                x = self.in_memory(x)
+            return x.broadcast_to(shape).expr
+
+        return Tensor(shape, function(*map(stretched, operands)))
 
     def sizes(self, x: Tensor) -> list[Size]:
         """The elements of a small integer tensor: known ones as they are, the rest read."""

@@ -36,6 +36,10 @@ _LARGEST_EXPRESSION = 96
 _LOOKAHEAD = 32
 #: ORT's cost of dispatching a node, in microseconds.
 _NODE_COST = 0.5
+#: Dynamic sizes may well make a tensor so many times as large as typical ones do.
+_GROWTH = 256
+#: ORT's forms of these are less exact, and faster by the time of so many passes over memory.
+_ORTS_LEAD = {"Exp": 0.6, "Sigmoid": 0.6, "Atan": 0.6, "Acos": 0.6, "Tanh": 0.2}
 
 
 class GraphLowering:
@@ -48,6 +52,8 @@ class GraphLowering:
         self._named_sizes: dict[str, Size] = {}
         self.graph, self.builder = graph, builder
         self.values: dict[str, Tensor] = {}
+        #: As the builder's gain for the last node, if dynamic sizes turn out large.
+        self.large_gain = 0.0
         self._packed_constants: dict[str, PackedConstant] = {}
         self._inputs = {name: position for position, name in enumerate(graph.inputs)}
         self._weights = {name: position for position, name in enumerate(graph.constants)}
@@ -82,6 +88,11 @@ class GraphLowering:
             if name and result is not None:
                 settled[name] = self._settle(name, result)
         self.values.update(settled)
+        if node.op_type in _ORTS_LEAD and operation[0].dtype == DType.FLOAT32:
+            b.expect_loss(operation[0], _ORTS_LEAD[node.op_type])
+        counts = (tensor.count for tensor in (*operation.present, *settled.values()))
+        growth = 1 if all(isinstance(count, int) for count in counts) else _GROWTH
+        self.large_gain = _NODE_COST + (b.gain - _NODE_COST) * growth
 
     def _operation(self, node: Node, opset: int, entry: Operator) -> Operation:
         inputs: list[Tensor | None] = []
@@ -93,7 +104,9 @@ class GraphLowering:
             if known and known.dtype.is_packed:
                 packed[position] = self._packed(name)
             inputs.append(self._tensor(name) if name and position not in packed else None)
-        return Operation(node, opset, tuple(inputs), packed)
+        return Operation(
+            node, opset, tuple(inputs), packed, not self._outputs.isdisjoint(node.outputs)
+        )
 
     def _packed(self, name: str) -> PackedConstant:
         if name not in self._packed_constants:
@@ -150,7 +163,7 @@ class GraphLowering:
         if name not in self.values:
             source = self._constant(name) if name in self._weights else self._input(name)
             self.values[name] = _folded(source)
-        return self.values[name]
+        return self.builder.cheapest_form(self.values[name])
 
     def _constant(self, name: str) -> Tensor:
         array = self.graph.constants[name]
@@ -213,13 +226,18 @@ class GraphLowering:
             return self.builder.in_memory(tensor)
         if not (is_free or self._uses_meet(name)):
             return self.builder.shareable(tensor)
-        if self._feeds_an_operator(name):
+        if len(self._users.get(name, ())) > 1:
+            self.builder.reused.add(tensor)
+        if self._is_spared_a_store(name, tensor):
             self.builder.gain += storing_cost(tensor)
         return tensor
 
-    def _feeds_an_operator(self, name: str) -> bool:
-        users = (self.graph.nodes[position] for position in self._users.get(name, ()))
-        return all((user.domain, user.op_type) in OPERATORS for user in users)
+    def _is_spared_a_store(self, name: str, tensor: Tensor) -> bool:
+        users = [self.graph.nodes[position] for position in self._users.get(name, ())]
+        # Before a matmul it is stored after all, which is free only in a kernel's epilogue.
+        is_fresh = any(load.buffer in self.builder.varying for load in loads(tensor.expr))
+        storing = ("Transpose",) if is_fresh else ("Transpose", "MatMul", "Gemm")
+        return all((u.domain, u.op_type) in OPERATORS and u.op_type not in storing for u in users)
 
     def _uses_meet(self, name: str) -> bool:
         """Whether all uses of a value flow into one node, and so end up in one loop."""

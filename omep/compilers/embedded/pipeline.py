@@ -39,6 +39,7 @@ def survey(graph: Graph, target: Target) -> Survey:
     gains = {
         node.origin: _BFLOAT16_GAIN if _lacks_kernel(graph, node) else 0.0 for node in numbered
     }
+    large_gains = dict(gains)
     found: dict[str, TensorType] = {}
     for node in rewritten.nodes:
         try:
@@ -48,11 +49,13 @@ def survey(graph: Graph, target: Target) -> Survey:
             found |= lowering.decline(node, inference)
         else:
             gains[node.origin] += lowering.builder.gain
+            large_gains[node.origin] += lowering.large_gain
             found |= {name: lowering.type_of(name) for name in node.outputs if name}
     made = (name for node in graph.nodes for name in node.outputs if name in found)
     types = {n: replace(found[n], dtype=graph.types.get(n, found[n]).dtype) for n in made}
     counts = {name: sym.hint(tensor.count) for name, tensor in lowering.values.items()}
-    return Survey(refusals, types, {i: gains[i] for i in gains.keys() - refusals}, counts)
+    gains = {i: gains[i] for i in gains.keys() - refusals}
+    return Survey(refusals, types, gains, counts, large_gains)
 
 
 def _lacks_kernel(graph: Graph, node: Node) -> bool:

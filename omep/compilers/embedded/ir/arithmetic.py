@@ -80,7 +80,7 @@ def reduction_identity(op: str, dtype: DType) -> Const:
     if op in ("add", "mul"):
         return constant(dtype, int(op == "mul"))
     if dtype.is_float:
-        return constant(dtype, math.inf if op == "min" else -math.inf)
+        return constant(dtype, math.inf if op.startswith("min") else -math.inf)
     limits = np.iinfo(dtype.numpy)
     return constant(dtype, limits.max if op == "min" else limits.min)
 
@@ -214,6 +214,11 @@ def own_cost(node: Expr) -> int:
     if calls_libm(node):
         return _LIBM_COST
     return _FUNCTION_COSTS[node.op] * (1 if node.dtype == DType.FLOAT32 else 3)
+
+
+def has_function(expr: Expr) -> bool:
+    """Whether it takes a function such as ``exp``, which costs more than a pass over memory."""
+    return any(isinstance(node, Compute) and node.op in _FUNCTION_COSTS for node in walk(expr))
 
 
 def calls_libm(node: Compute) -> bool:

@@ -115,7 +115,10 @@ class Compute(Expr):
 
 
 class Reduce(Expr):
-    """Combines ``extent`` values of the body with add, mul, max or min."""
+    """Combines ``extent`` values of the body with add, mul, max or min.
+
+    For floats there are also max_number and min_number, which pass over NaN and are faster.
+    """
 
     def __init__(self, op: str, body: Expr, extent: Size) -> None:
         super().__init__(body.dtype, (body,))

@@ -37,6 +37,8 @@ class Operation:
     inputs: tuple[Tensor | None, ...]
     #: The inputs of packed types, by position. They are no tensors, so ``op[position]`` declines.
     packed: Mapping[int, PackedConstant] = field(default_factory=dict)
+    #: Whether a result leaves the region, and so has to end up row-major.
+    is_output: bool = False
 
     @property
     def type(self) -> str:

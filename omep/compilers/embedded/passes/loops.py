@@ -37,7 +37,8 @@ def expand_softmax(program: Program, target: Target) -> None:
             if x.reduces_along(x.rank - 1):
                 x = empty(x.dtype, x.shape)
                 steps.append(Loop(x, step.value))
-            powers = x.map("sub", x.reduced("max", -1).expr).map("exp_nonpositive")
+            # A NaN needs no say in the maximum, for it spoils the sum.
+            powers = x.map("sub", x.reduced("max_number", -1).expr).map("exp_nonpositive")
             scale = compute("div", 1, powers.reduced("add", -1).expr)
             replacements[step] = [*steps, Loop(step.target, powers.map("mul", scale))]
     program.replace(replacements)
@@ -71,14 +72,12 @@ def _shaped(loop: Loop) -> Iterator[Step]:
     rows = {axis for axis in range(value.rank - 1) if value.shape[axis] != 1}
     earlier: list[Loop] = []
 
-    def store_if_repeated(node: Expr) -> Expr | None:
+    repeated: dict[Expr, Expr] = {}
+
+    def note_if_repeated(node: Expr) -> Expr | None:
         is_costly = node.has_reduce or (cost(node) >= _WORTH_STORING and bool(node.axes))
-        if node.is_bound or rows <= node.axes or not is_costly:
-            return None
-        part = value.part(node)
-        stored = empty(node.dtype, part.shape)
-        earlier.append(Loop(stored, part))
-        return stored.expr
+        is_repeated = is_costly and not node.is_bound and not rows <= node.axes
+        return repeated.setdefault(node, node) if is_repeated else None
 
     def transpose_first(node: Expr) -> Expr | None:
         if isinstance(node, Load) and (found := _transposed(value.part(node))):
@@ -86,7 +85,14 @@ def _shaped(loop: Loop) -> Iterator[Step]:
             return found[1]
         return node if isinstance(node, Reduce) else None
 
-    expr = rewrite(value.expr, store_if_repeated)
+    rewrite(value.expr, note_if_repeated)
+    # Inner ones come first, so that one which holds another reads that from memory.
+    stored: dict[Expr, Expr] = {}
+    for node in filter(repeated.__contains__, walk(value.expr)):
+        part = value.part(rewrite(node, stored.get))
+        earlier.append(Loop(empty(node.dtype, part.shape), part))
+        stored[node] = earlier[-1].target.expr
+    expr = rewrite(value.expr, stored.get)
     if not value.is_view or value.part(value.expr) != value:
         expr = rewrite(expr, transpose_first)
     for step in earlier:
@@ -146,9 +152,7 @@ def call_transposes(program: Program, target: Target) -> None:
         *outer, last = step.value.strides
         if 1 not in outer or sym.highest(last) <= 1:
             continue
-        across = outer.index(1)
-        order = [*(axis for axis in range(len(outer)) if axis != across), len(outer), across]
-        source, copy = step.value.permuted(order), step.target.permuted(order)
-        if sym.highest(source.shape[-2] * source.shape[-1]) >= _SMALLEST_TRANSPOSE:
-            replacements[step] = [Transpose.of(source, copy)]
+        shape = step.value.shape
+        if sym.highest(shape[outer.index(1)] * shape[-1]) >= _SMALLEST_TRANSPOSE:
+            replacements[step] = [Transpose.of(step.value, step.target)]
     program.replace(replacements)

@@ -6,6 +6,7 @@ rewrites find a longer one. A loop that is right only for some sizes has no rows
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from omep.compilers.embedded.ir.arithmetic import cost, own_cost
@@ -22,6 +23,7 @@ from omep.compilers.embedded.ir.expr import (
 )
 from omep.compilers.embedded.ir.steps import Loop, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced
+from omep.compilers.embedded.passes.folding import fold_rows
 from omep.compilers.embedded.passes.loops import SHORTEST_LANE_REDUCTION, merged
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
@@ -36,11 +38,21 @@ _LONG_ROW = 8
 def fill_short_rows(program: Program, target: Target) -> None:
     replacements: dict[Step, list[Step]] = {}
     for step in program.steps:
-        if isinstance(step, Loop) and step.value.rank > 1:
-            rewritten = _for_reductions if step.value.expr.has_reduce else _for_elements
-            loops = rewritten(step, target.lanes)
-            replacements[step] = [_merged_at_run_time(loop, target.lanes) for loop in loops]
+        if isinstance(step, Loop):
+            *folded, rest = fold_rows(step, target.lanes)
+            replacements[step] = [*folded, *_filled(rest, target.lanes)]
     program.replace(replacements)
+
+
+def _filled(loop: Loop, lanes: int) -> list[Loop]:
+    if loop.value.rank == 1:
+        return [loop]
+    loops = (_for_reductions if loop.value.expr.has_reduce else _for_elements)(loop, lanes)
+    if _may_have_single_columns(loop):
+        is_single = sym.equal(loop.value.shape[-1], 1)
+        loops = [_only_if(each, 1 - is_single) for each in loops]
+        loops.append(_only_if(_down_the_column(loop), is_single))
+    return [_merged_at_run_time(each, lanes) for each in loops]
 
 
 def _only_if(loop: Loop, condition: Size) -> Loop:
@@ -80,19 +92,41 @@ def _with_single_columns_joined(loop: Loop) -> Loop:
     is_single = sym.equal(value.shape[-1], 1)
     if value.rank < 2 or isinstance(is_single, int) or value.expr.has_reduce:
         return loop
-    # What is the same for a whole row would then be computed for each of its vectors.
-    per_row = (node for node in walk(value.expr) if value.rank - 1 not in node.axes)
-    is_cheap = not any(isinstance(node, Compute) and node.axes for node in per_row)
 
     def join(leaf: Strided) -> Strided:
         *outer, last = leaf.strides
-        if outer[-1] != 0 and (is_flag(last) or (last == 0 and is_cheap)):
+        if outer[-1] != 0 and is_flag(last):
             return Strided(leaf.offset, (*outer, sym.either(last, is_single)), leaf.inner)
         return leaf
 
     if any(load.shift is not None for load in loads(value.expr)):
         return loop
     return Loop(loop.target, Tensor(value.shape, restride(value.expr, join)))
+
+
+def _may_have_single_columns(loop: Loop) -> bool:
+    """Whether rows that cannot merge may turn out to hold one element each."""
+    expr, columns = loop.value.expr, loop.value.shape[-1]
+    if isinstance(columns, int) or not isinstance(expr, Compute) or sym.lowest(columns) > 1:
+        return False
+    if math.gcd(*(factor for _, factor in sym.terms_of(columns))) > 1:
+        return False
+    if expr.has_reduce:
+        return all(node.extent == columns for node in walk(expr) if isinstance(node, Reduce))
+    return not _may_adjoin(strided_leaves(expr), -2, columns)
+
+
+def _down_the_column(loop: Loop) -> Loop:
+    """For rows of one element. A reduction along such a row is its only term."""
+
+    def only_term(node: Expr) -> Expr | None:
+        if isinstance(node, Strided):
+            return Strided(node.offset, node.strides, 0)
+        return rewrite(node.body, only_term) if isinstance(node, Reduce) else None
+
+    rows = range(loop.value.rank - 1)
+    value = Tensor(loop.value.shape, rewrite(loop.value.expr, only_term))
+    return merged(Loop(loop.target.permuted(rows), value.permuted(rows)))
 
 
 def _for_elements(loop: Loop, lanes: int) -> list[Loop]:

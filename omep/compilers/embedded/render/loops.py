@@ -166,7 +166,8 @@ class _LoopWriter:
             call, source = "memset", f"{self.emit(expr, row)}[0]"
             source += " & 1" * (expr.dtype == DType.BOOL)
         elif isinstance(expr, Load) and expr.at.strides[-1] == 1:
-            call, source = "memcpy", f"{self.address(expr, row)} + first"
+            # Unlike memcpy, the oldest version of glibc's memmove suits itself to the CPU.
+            call, source = "memmove", f"{self.address(expr, row)} + first"
             if expr.shift is not None:
                 if not expr.shift.axes.isdisjoint((self.last, Tile.AXIS)):
                     return None
@@ -294,10 +295,10 @@ class _LoopWriter:
             follows_reduction=True,
         )
         term = self.emit(node.body, body)
-        if across and self.is_worth_stashing(node):
-            self.stashed = self.unbound(node.body)
+        if across and (part := self.worth_stashing(node)):
+            name, self.stashed = self.emit(part, body), self.unbound(part)
             body.lines.append(
-                f"store_{element_type(node.dtype)}({self.stash_address(body)}, n, {term});"
+                f"store_{element_type(part.dtype)}({self.stash_address(body)}, n, {name});"
             )
         self.count += 1
         extent = self.size(node.extent)
@@ -313,19 +314,23 @@ class _LoopWriter:
 
         return rewrite(body, free)
 
-    def is_worth_stashing(self, node: Reduce) -> bool:
-        if self.target is None or self.target.strides[-1] != 1 or node.dtype != self.value.dtype:
-            return False
+    def worth_stashing(self, node: Reduce) -> Expr | None:
+        """The largest part of the term that the result needs again, if it takes some work."""
+        target = self.target
+        if target is None or target.strides[-1] != 1:
+            return None
         # A stash is read back only by passes over the whole row.
-        extents = {n.extent for n in walk(self.value.expr) if isinstance(n, Reduce)}
-        if extents != {self.value.shape[-1]} or not node.body.is_bound:
-            return False
-        if any(isinstance(n, Reduce) and self.last in n.axes for n in walk(self.value.expr)):
-            return False
-        body = self.unbound(node.body)
-        per_vector = [n for n in walk(body) if self.last in n.axes]
-        work = sum(own_cost(n) + isinstance(n, Load) for n in per_vector)
-        return work >= 3 and body in walk(self.value.expr)
+        nodes = set(walk(self.value.expr))
+        reductions = [n for n in nodes if isinstance(n, Reduce)]
+        if any(n.extent != self.value.shape[-1] or self.last in n.axes for n in reductions):
+            return None
+        for part in reversed([n for n in walk(node.body) if n.is_bound]):
+            if part.dtype == self.value.dtype and (free := self.unbound(part)) in nodes:
+                left = rewrite(free, lambda n: target.load if n is self.stashed else None)
+                per_vector = [n for n in walk(left) if self.last in n.axes]
+                work = sum(own_cost(n) + isinstance(n, Load) for n in per_vector)
+                return part if work >= 3 else None
+        return None
 
     def stash_address(self, scope: _Scope) -> str:
         assert self.target is not None

@@ -18,7 +18,6 @@ from omep.compilers.embedded.render.vocabulary import (
     vector_type,
 )
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
 
 #: Columns whose totals stay in the L1 cache, while the rows stream past in memory's order.
 STRIP_COLUMNS = 1024
@@ -112,26 +111,32 @@ class Reduction:
 
         ``per_column`` are statements that the body needs, and that do not depend on ``r``.
         """
-        dtype = DType.FLOAT64 if self._is_float_sum else self.node.dtype
-        kind, combine = vector_type(dtype), f"{self.node.op}_{element_type(dtype)}"
-        total = f"{self.name}s[(uint64_t)(column - strip) / LANES]"
+        place = "[(uint64_t)(column - strip) / LANES]"
+        total, carry = f"{self.name}s{place}", f"{self.name}carries{place}"
         terms = self._each_term("ROLLED for (int64_t r = block; r < stop; r++)")
         if self._is_cheap:
             head = f"UNROLL for (int i = 0; i < {_STRIP_ROWS}; i++)"
-            # Rows that lie far apart make a few long streams, which the CPU fetches ahead.
-            row = f"block / {_STRIP_ROWS} + i * ({self.extent} / {_STRIP_ROWS})"
-            unrolled = self._each_term(head, f"const int64_t r = {row};")
-            terms = [f"if (stop - block == {_STRIP_ROWS})", *unrolled, "else", *terms]
-        partial = f"CONVERT({self.name}, {kind})"
+            # Rows that lie far apart make a few long streams, which the CPU fetches ahead. An odd
+            # distance keeps them in different sets of the cache.
+            apart = f"(({self.extent} / {_STRIP_ROWS} - 1) | 1)"
+            row = f"const int64_t r = block / {_STRIP_ROWS} + i * {apart};"
+            is_spread = f"block < {apart} * {_STRIP_ROWS}"
+            terms = [f"if ({is_spread})", *self._each_term(head, row), "else", *terms]
         step = [*per_column, f"{self._kind} {self.name} = {self._identity};", *terms]
-        step.append(f"{total} = block ? {combine}({total}, {partial}) : {partial};")
-        lines = [
-            f"{kind} {self.name}s[{STRIP_COLUMNS} / LANES];",
-            *self._in_blocks(
-                _STRIP_ROWS, vector_loop("column", "strip", "strip_end", is_whole, step)
-            ),
-        ]
-        return lines, f"CONVERT({total}, {self._kind})"
+        step.append(f"{total} = block ? {self._combine}({total}, {self.name}) : {self.name};")
+        lines = [f"{self._kind} {self.name}s[{STRIP_COLUMNS} / LANES];"]
+        block = vector_loop("column", "strip", "strip_end", is_whole, step)
+        size = _BLOCK_STEPS * _STRIP_ROWS
+        if self._is_float_sum and sym.highest(self.node.extent) > size:
+            lines.append(f"vf64 {self.name}carries[{STRIP_COLUMNS} / LANES];")
+            block += [
+                f"if ({self.extent} > {size} && (stop % {size} == 0 || stop == {self.extent}))",
+                "for (int64_t column = strip; column < strip_end; column += LANES) {",
+                f"  if (stop == {size}) {carry} = 0;",
+                f"  CARRY({carry}, {total}, stop == {self.extent});",
+                "}",
+            ]
+        return [*lines, *self._in_blocks(_STRIP_ROWS, block)], total
 
     def _in_blocks(self, size: int, lines: list[str]) -> list[str]:
         return blocked_loop("block", "stop", "0", self.extent, size, lines)

@@ -208,10 +208,15 @@ def padding_cycles(step: WindowStep) -> float:
 
 
 def turning_back_cycles(step: WindowStep) -> float:
-    """Once planar images go channels-last, some result like this one must be turned back."""
+    """Once a chain of layers goes channels-last, some result like this must be turned back."""
     columns = step.target.shape[3]
     pixels = step.windows.for_gains().pixels
-    return _transposing(pixels * columns, columns) * step.windows.has_planar_images
+    is_first = step.windows.has_planar_images or _reads_input(step)
+    return _transposing(pixels * columns, columns) * is_first
+
+
+def _reads_input(step: WindowStep) -> bool:
+    return any(load.buffer.input is not None for load in loads(step.windows.images.expr))
 
 
 def transposing_cycles(step: WindowStep) -> float:
@@ -229,7 +234,7 @@ def _input_elements(step: WindowStep) -> Size:
 def _ort_reordering(step: WindowStep, lanes: int) -> float:
     """To ORT's blocked layout and back, which a chain of its layers pays once, as a region does."""
     images = step.windows.images
-    if not any(load.buffer.input is not None for load in loads(images.expr)):
+    if not _reads_input(step):
         return 0
     is_reordered = sym.hint(images.shape[3]) >= lanes
     results = step.windows.for_gains().pixels * sym.maximum(step.target.shape[3], lanes // 2)

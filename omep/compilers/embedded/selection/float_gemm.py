@@ -29,8 +29,10 @@ from omep.graph.model import HALVES, DType
 _GAIN, _ROW_GAIN = 1e-6, 2e-3
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
-_MANY_ROWS = _SHORT_SIDE = 64
-#: Microseconds lost on each result of a short K: in a tile, and as a dot product.
+_MANY_ROWS, _SHORT_DOT = 64, 32
+#: Microseconds lost on a multiply-add where ORT is about as fast: a tenth of its time.
+_TIE_LOSS = 3e-6
+#: Microseconds lost on each result: of a tile, and of a short dot product.
 _STORE_LOSS, _SHORT_DOT_LOSS = 5e-5, 2e-3
 _LARGEST_BF16 = float.fromhex("0x1.fep127")
 _FLOAT32 = [DType.FLOAT32]
@@ -43,14 +45,13 @@ def _gain(b: Builder, step: MatMul) -> float:
 
 
 def _unpacked_gain(b: Builder, step: MatMul) -> float:
-    """With small sides the packing is not repaid, and one row only waits for memory."""
-    *rows, k, n = map(sym.hint, (*step.target.shape[:-1], *step.b.values.shape[-2:]))
-    if k < _SHORT_SIDE // 2 and not b.is_constant(step.b.values):
-        return -sym.hint(step.target.count) * (
-            _SHORT_DOT_LOSS if n <= _FEW_COLUMNS else _STORE_LOSS
-        )
-    is_small = n > _FEW_COLUMNS and (n < _SHORT_SIDE or math.prod(rows) == 1)
-    return sym.hint(step.multiplications) * (-2 * _GAIN if is_small else _GAIN)
+    """ORT does the same work as fast, unless B is a few columns that it pads to a vector."""
+    k, n = step.b.values.shape[-2:]
+    if sym.highest(n) <= _FEW_COLUMNS and has_constant_matrix(b, step):
+        return sym.hint(step.multiplications) * _GAIN
+    is_short_dot = sym.hint(k) < _SHORT_DOT and sym.hint(n) <= _FEW_COLUMNS
+    per_result = _SHORT_DOT_LOSS if is_short_dot else _STORE_LOSS
+    return -sym.hint(step.target.count) * per_result - sym.hint(step.multiplications) * _TIE_LOSS
 
 
 def _narrow_gain(b: Builder, step: MatMul) -> float:
@@ -106,7 +107,9 @@ def _in_float64(b: Builder, step: MatMul) -> None:
 
 def _unpacked(b: Builder, step: MatMul) -> None:
     right = step.b.values
-    if has_constant_matrix(b, step) and (matrix := shared_matrix(step)):
+    rows, columns = map(sym.highest, step.target.shape[-2:])
+    suits_dots = has_constant_matrix(b, step) or columns <= _FEW_COLUMNS < rows
+    if suits_dots and (matrix := shared_matrix(step)):
         right = b.contiguous_along(matrix, 0).broadcast_to(right.shape)
     a, right = as_rows(b, step.a, step.target), with_unit_stride(b, right)
     _emit(b, Gemm.unpacked("gemm/unpacked_gemm.c", step.target, a, right, _b_type(step)))
@@ -180,6 +183,6 @@ ROWS = (
         b=[DType.FLOAT64],
         applies=has_constant_matrix,
         emit=_in_float64,
-        gain=_gain,
+        gain=lambda b, step: -sym.hint(step.multiplications) * _TIE_LOSS,
     ),
 )

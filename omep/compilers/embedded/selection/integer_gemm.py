@@ -40,6 +40,9 @@ from omep.graph.symbolic import Size
 _BYTES = (DType.UINT8, DType.INT8)
 #: Microseconds for a multiply-add: saved where there is an instruction for it, else lost.
 _GAIN, _LOSS = 3e-7, 3e-5
+#: Microseconds lost on a row, and on a multiply-add, where the tiles are no better than ORT's.
+_ROW_LOSS, _TIE_LOSS = 1e-2, 2e-6
+_NARROW = 32
 #: A smaller matrix does not repay the measuring of each row.
 _LEAST_BOUNDED_SIDE = 128
 _NO_ZERO = constant(DType.INT32, 0)
@@ -59,7 +62,12 @@ def gain_of(b: Builder, multiplications: Size) -> float:
 
 
 def _gain(b: Builder, step: MatMul) -> float:
-    return gain_of(b, step.multiplications)
+    """A loss with few columns, or with weights to pack in each run: ORT's tiles are as good."""
+    gain, (rows, columns) = gain_of(b, step.multiplications), step.target.shape
+    is_narrow = sym.lowest(columns) <= _NARROW
+    if isinstance(step, ConvMatMul) or (b.is_constant(step.b.values) and not is_narrow):
+        return gain
+    return min(gain, 0) - sym.hint(rows) * _ROW_LOSS - sym.hint(step.multiplications) * _TIE_LOSS
 
 
 def _zero(zero: Tensor | None) -> Expr:

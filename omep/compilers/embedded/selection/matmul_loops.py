@@ -33,13 +33,14 @@ def _is_tiny(b: Builder, step: MatMul) -> bool:
     )
 
 
-def _unrolled(b: Builder, step: MatMul) -> None:
+def unrolled(b: Builder, step: MatMul) -> Tensor:
+    """The product as one expression."""
     a, right, shape = as_rows(b, step.a, step.target), b.in_memory(step.b.values), step.target.shape
     total = Tensor(shape, constant(a.dtype, 0))
     for k in range(sym.hint(right.shape[-2])):
         column, row = a.sliced(-1, k, 1), right.sliced(-2, k, 1)
         total = column.broadcast_to(shape).map("fma", row.broadcast_to(shape).expr, total.expr)
-    b.store(step.target, total)
+    return total
 
 
 def _as_reduction(b: Builder, step: MatMul) -> None:
@@ -57,7 +58,7 @@ UNROLLED = Kernel(
     a=[DType.FLOAT32],
     b=[DType.FLOAT32],
     applies=_is_tiny,
-    emit=_unrolled,
+    emit=lambda b, step: b.store(step.target, unrolled(b, step)),
     gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
 )
 REDUCTION = Kernel(

@@ -24,7 +24,9 @@ def test_rows_merge_unless_an_operand_is_broadcast(machine):
 
 
 def test_costly_work_moves_out_of_short_rows(machine):
-    narrow, wide = (_decoded(fed((41, n), (0, n), (1, n)), fed((n,))) for n in (3, 63))
+    narrow, wide = (
+        _decoded(fed((41, n), (0, n), (1, n)), fed((41, 1), (0, 1), (1, 1))) for n in (3, 63)
+    )
     assert (calls([narrow], "run_loop"), calls([wide], "run_loop")) == (3, 1)
     x = dynamic(*((13, n) for n in WIDTHS))
     results = [narrow, _decoded(x, dynamic(*((n,) for n in WIDTHS)))]
@@ -39,4 +41,12 @@ def test_short_reductions_run_across_the_rows(machine):
     results = [op("Tanh", op("ReduceSum", x, int64(1))), op("ArgMax", x, axis=1)]
     assert calls(results[:1], "run_loop") == 3
     results += [op("ReduceMax", fed((19, n), (8, n)), int64(1)) for n in (2, 3, 4, 5)]
+    check(results, machine=machine)
+
+
+def test_rows_of_one_element_run_down_the_column(machine):
+    x = dynamic((3, 19, 1), (3, 19, 5), (3, 1, 1), (0, 4, 1))
+    scale = op("Relu", dynamic((3, 19, 1), (3, 19, 1), (1, 1, 1), (0, 4, 1)))
+    results = [op("Softmax", x), op("Sub", x, op("ReduceMax", x, int64(-1))), op("Mul", x, scale)]
+    assert printed(results[:1]).splitlines()[-1].count("reduce_") == 0
     check(results, machine=machine)

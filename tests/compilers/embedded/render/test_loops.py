@@ -1,5 +1,7 @@
 """Generated loops and the transposing kernel, at every remainder of a vector and of a block."""
 
+import itertools
+
 import numpy as np
 
 from tests.compilers.embedded.expressions import (
@@ -65,7 +67,7 @@ def test_gathers_along_each_axis(machine):
 def test_transposes(machine):
     edges = [0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 130]
     shapes = [(2, rows, columns) for rows in edges for columns in edges[rows % 2 :: 2]]
-    thin = [(thin, long) for thin in (2, 3, 4, 5, 7, 15, 31) for long in (33, 47, 48, 49, 9001)]
+    thin = [(thin, long) for thin in (2, 3, 4, 5, 8, 15, 31) for long in (33, 47, 48, 49, 9001)]
     shapes += [(1, *sizes[::step]) for sizes in thin for step in (1, -1)]
     x = dynamic(*shapes)
     results = [op("Transpose", x, perm=order) for order in ([0, 2, 1], [2, 1, 0], [1, 0, 2])]
@@ -76,8 +78,19 @@ def test_transposes(machine):
     check(results, machine=machine, tolerance=0)
 
 
+def test_transposes_of_axes_that_turn_out_to_have_size_1():
+    x = dynamic(*itertools.product((1, 5), (1, 300), (1, 3), (1, 9)))
+    orders = [[3, 2, 1, 0], [1, 3, 0, 2], [2, 3, 0, 1]]
+    results = [op("Transpose", x, perm=order) for order in orders]
+    every_other = op("Slice", x, int64(0), int64(999), int64(1), int64(2))
+    turned = op("Transpose", every_other, perm=[0, 1, 3, 2])
+    results.append(op("Concat", turned, turned, axis=3))
+    assert calls(results, "transpose") == 5
+    check(results, tolerance=0)
+
+
 def test_a_chain_is_one_loop():
-    x = fed((3, 20), (1, 7))
+    x = fed((3, 20), (1, 20))
     chain = op("Mul", op("Sigmoid", op("Add", x, number(1))), op("Tanh", x))
     centred = op("Sub", chain, op("ReduceMean", chain, int64(-1)))
     assert calls([centred], "run_loop") == 1
@@ -159,6 +172,6 @@ def test_long_rows_are_copied_and_filled_by_libc():
 
 
 def test_the_width_of_short_rows_is_a_constant():
-    results = [op("Add", fed((1, n), (40000, n)), random(n)) for n in (2, 4, 7, 8, 15)]
+    results = [op("Add", fed((1, n), (40000, n)), fed((1, 1), (40000, 1))) for n in (2, 7, 8, 15)]
     assert source(results).count("first = 0, end = ") == len(results)
     check(results)

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from omep.compilers.embedded.ir.calls import (
-    Batch,
-    Call,
-    Out,
-)
-from omep.compilers.embedded.ir.tensor import Tensor
+from omep.compilers.embedded.ir.calls import Call, Out
+from omep.compilers.embedded.ir.tensor import Shape, Tensor
 from omep.compilers.embedded.kernels.headers import constants_of
-from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
 #: By ONNX's name for the reduction.
@@ -84,29 +79,22 @@ class Scatter(Call):
 class Transpose(Call):
     header = "misc/transpose.h"
 
-    batches: Size
-    rows: Size
-    columns: Size
+    rank: int
     element_bytes: int
+    sizes_: Shape
+    from_strides: Shape
+    to_strides: Shape
     from_: Tensor
-    from_batch: Batch
-    from_row: Size
     to: Out
-    to_batch: Batch
-    to_row: Size
 
     @classmethod
     def of(cls, source: Tensor, copy: Tensor) -> Transpose:
-        """Of two stacks of matrices: the source has contiguous rows, and the copy columns."""
         return cls(
-            batches=sym.product(source.shape[:-2]),
-            rows=source.shape[-2],
-            columns=source.shape[-1],
+            rank=source.rank,
             element_bytes=source.dtype.numpy.itemsize,
+            sizes_=source.shape,
+            from_strides=source.strides,
+            to_strides=copy.strides,
             from_=source,
-            from_batch=Batch.of(source),
-            from_row=source.strides[-2],
             to=Out(copy),
-            to_batch=Batch.of(copy),
-            to_row=copy.strides[-1],
         )

@@ -8,14 +8,12 @@
 void omep_transpose_block(float *to, int64_t to_row, const float *from, int64_t from_row,
                           int64_t rows, int64_t columns);
 
+/* A copy between two views of one shape. It is fast where each has a contiguous axis. */
 typedef struct {
-  int64_t batches, rows, columns, element_bytes;
+  int64_t rank, element_bytes;
+  const int64_t *sizes, *from_strides, *to_strides;
   const void *from;
-  omep_batch from_batch;
-  int64_t from_row;
   void *to;
-  omep_batch to_batch;
-  int64_t to_row;
 } omep_transpose_args;
 
 int omep_transpose(omep_runtime *rt, const omep_transpose_args *args);

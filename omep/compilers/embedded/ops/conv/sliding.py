@@ -19,7 +19,6 @@ from omep.graph.symbolic import Size
 
 #: Keeps the kernels' index arithmetic far from overflow.
 _LARGEST_ATTRIBUTE = 2**20
-_LOWEST = -3.4028234663852886e38
 
 
 def spatial_rank(op: Operation) -> int:
@@ -100,11 +99,6 @@ def emit_windows(b: Builder, step: WindowStep) -> Tensor:
     best = max(candidates, key=lambda candidate: select(b, candidate).gain(b, candidate))
     emit_for_kernel(b, best)
     return best.target
-
-
-def without_nan(x: Tensor) -> Tensor:
-    """For a pool's maximum, which as in ORT starts from the lowest finite value and skips NaN."""
-    return Tensor(x.shape, compute("where", compute("less", _LOWEST, x.expr), x.expr, _LOWEST))
 
 
 def along(vector: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.expr import Compute, Const, loads
-from omep.compilers.embedded.ir.steps import MatMul, Weights
+from omep.compilers.embedded.ir.steps import Loop, MatMul, Softmax, Step, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ops.linalg.quantized import Quantized, quantized_matmul
 from omep.compilers.embedded.ops.linalg.weights import before_widening, matmul_with_matrix
@@ -16,6 +16,9 @@ from omep.compilers.embedded.selection.packing import with_unit_stride
 from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
+
+#: Microseconds for a multiply-add: what the two matmuls of attention were charged, and more.
+_ATTENTION_GAIN = 4e-6
 
 
 def _without_factor(x: Tensor) -> tuple[Tensor, float]:
@@ -32,6 +35,18 @@ def _may_join_rows(b: Builder, left: Tensor, right: Tensor) -> bool:
     if min(left.rank, right.rank) < 3 or sym.highest(left.shape[-2]) >= b.target.tile_rows:
         return False
     return left.shape[-3] != right.shape[-3] and sym.lowest(right.shape[-3]) <= 1
+
+
+def _scores_behind(b: Builder, weights: Tensor) -> MatMul | None:
+    """The matmul of whose result the tensor is the softmax, with or without a loop after it."""
+
+    def producers(x: Tensor) -> list[Step]:
+        return [b.writers[load.buffer] for load in loads(x.expr) if load.buffer in b.writers]
+
+    steps = producers(weights)
+    steps += [s for step in steps if isinstance(step, Loop) for s in producers(step.value)]
+    before = (s for step in steps if isinstance(step, Softmax) for s in producers(step.value))
+    return next((step for step in before if isinstance(step, MatMul)), None)
 
 
 def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
@@ -55,6 +70,10 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
             # ORT reads a transposed A where it lies.
             b.gain -= storing_cost(left)
         left = b.dense(left) if _may_join_rows(b, left, right) else b.contiguous_along(left, -1)
+    if not is_weights and (first := _scores_behind(b, left)):
+        # The two will most likely run as one attention kernel, and not each at ORT's speed.
+        b.gain += _ATTENTION_GAIN * sym.hint(first.multiplications + left.count * right.shape[-1])
+        b.gain += storing_cost(left)
     if right.rank == 2:
         result = matmul_with_matrix(b, left, Weights.plain(right), right.shape[1])
     else:

@@ -6,7 +6,8 @@ from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.expr import Compute
 from omep.compilers.embedded.ir.steps import MatMul, Weights
 from omep.compilers.embedded.ir.tensor import Tensor, empty, view
-from omep.compilers.embedded.selection.table import emit_for_kernel
+from omep.compilers.embedded.selection.matmul_loops import UNROLLED, unrolled
+from omep.compilers.embedded.selection.table import emit_for_kernel, select
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
@@ -33,5 +34,10 @@ def matmul_with_matrix(
     dtype = DType.INT32 if a.dtype.bits == 8 else a.dtype
     result = empty(dtype, (*a.shape[:-1], columns))
     matrix = view(result.buffer, (sym.product(a.shape[:-1]), columns))
-    emit_for_kernel(b, MatMul(matrix, a, weights, a_zero, may_quantize))
+    step = MatMul(matrix, a, weights, a_zero, may_quantize)
+    if select(b, step) is UNROLLED:
+        # As an expression it joins the loop of what follows.
+        b.gain += UNROLLED.gain(b, step)
+        return unrolled(b, MatMul(result, a, weights))
+    emit_for_kernel(b, step)
     return result

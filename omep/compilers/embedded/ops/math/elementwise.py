@@ -47,12 +47,12 @@ _MOST_OPERANDS = 16
 
 #: Constant exponents that need no logarithm. Integers have only the first few.
 _POWERS: dict[float, Callable[[Expr], Expr]] = {
+    0: lambda x: constant(x.dtype, 1),
     1: lambda x: x,
     2: lambda x: compute("mul", x, x),
     3: lambda x: compute("mul", compute("mul", x, x), x),
 }
 _FLOAT_POWERS: dict[float, Callable[[Expr], Expr]] = _POWERS | {
-    0: lambda x: constant(x.dtype, 1),
     4: lambda x: _POWERS[2](_POWERS[2](x)),
     -1: lambda x: compute("div", 1, x),
     0.5: lambda x: _root(x),

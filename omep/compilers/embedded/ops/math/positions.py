@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
-from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size, reduction_identity
+from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.expr import Expr
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.math.elementwise import element_type, is_nan
@@ -62,14 +62,14 @@ def lower_one_hot(b: Builder, op: Operation) -> Tensor:
 def _extreme_position(b: Builder, x: Tensor, axis: int, extreme: str, *, last: bool) -> Tensor:
     """As in ORT, NaN wins if it comes first, and is passed over elsewhere."""
     x, size = b.in_memory(x), x.shape[axis]
-    place = position(x.shape, axis).expr
-    best = x
-    if x.dtype.is_float:
-        worst = reduction_identity(extreme, x.dtype)
-        best = Tensor(x.shape, compute("where", is_nan(x.expr), worst, x.expr))
-    is_best = compute("equal", x.expr, b.reduce(extreme, best, [axis]).expr)
-    places = Tensor(x.shape, compute("where", is_best, place, from_size(0 if last else size)))
+    # Narrow positions take half the work.
+    kind = DType.INT32 if sym.highest(size) < 2**31 else DType.INT64
+    place = cast(position(x.shape, axis).expr, kind)
+    best = b.reduce(f"{extreme}_number" if x.dtype.is_float else extreme, x, [axis])
+    is_best = compute("equal", x.expr, best.expr)
+    places = Tensor(x.shape, compute("where", is_best, place, from_size(0 if last else size, kind)))
     found = b.reduce("max" if last else "min", places, [axis])
+    found = Tensor(found.shape, cast(found.expr, DType.INT64))
     if not x.dtype.is_float:
         return found
     first = b.reduce("max", x.sliced(axis, 0, sym.minimum(size, 1)), [axis])
@@ -81,6 +81,11 @@ def lower_arg_extreme(b: Builder, op: Operation) -> Tensor:
     x, axis = op[0], op.axis(op[0].rank, 0)
     is_empty = sym.equal(sym.product(replaced(x.shape, axis, 1)), 0)
     b.require(sym.either(sym.less(0, x.shape[axis]), is_empty), "the axis is empty")
+    inner = x.innermost_axis()
+    least = (4 if inner == axis else 1) * b.target.lanes
+    if inner is not None and sym.lowest(x.shape[inner]) < least:
+        # The two passes pay only on long rows.
+        b.expect_loss(x, 2)
     last = bool(op.attribute("select_last_index", 0))
     found = _extreme_position(b, x, axis, op.type.removeprefix("Arg").lower(), last=last)
     return finish_reduction(op, found, [axis])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.builder import TIE, Builder
 from omep.compilers.embedded.ir.arithmetic import cast, compute, from_size
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.math.elementwise import FLOATS, WIDE_NUMBERS
@@ -52,6 +52,9 @@ def finish_reduction(op: Operation, result: Tensor, axes: Sequence[int]) -> Tens
 @operator("ReduceMax", "ReduceMin")
 def lower_extreme(b: Builder, op: Operation) -> Tensor:
     x, axes = op[0], _axes(b, op)
+    if x.dtype.is_float:
+        # ORT spends nothing on NaN.
+        b.expect_loss(x, TIE)
     numbers = Tensor(x.shape, cast(x.expr, DType.UINT8)) if x.dtype == DType.BOOL else x
     found = b.reduce(op.type.removeprefix("Reduce").lower(), numbers, axes)
     return finish_reduction(op, Tensor(found.shape, cast(found.expr, x.dtype)), axes)
@@ -81,8 +84,9 @@ def lower_log_sum(b: Builder, op: Operation) -> Tensor:
 @operator("ReduceLogSumExp", reads=Reads.MEMORY)
 def lower_log_sum_exp(b: Builder, op: Operation) -> Tensor:
     op.require_types(*FLOATS)
-    x, axes = op[0], _axes(b, op)
-    peak = b.reduce("max", x, axes)
+    axes = _axes(b, op)
+    x = b.for_passes(op[0], axes)
+    peak = b.reduce("max_number", x, axes)
     shift = compute("where", compute("less", compute("abs", peak.expr), math.inf), peak.expr, 0)
     total = b.reduce("add", x.map("sub", shift).map("exp"), axes)
     return finish_reduction(op, total.map("log").map("add", shift), axes)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
+from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.calls import Out
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.kernels.misc.calls import Scan
 from omep.compilers.embedded.ops.math.elementwise import WIDE_NUMBERS
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
 
@@ -29,9 +28,9 @@ def lower_scan(b: Builder, op: Operation) -> Tensor:
         return sym.product(sym.select(holds(i), size, 1) for i, size in enumerate(x.shape))
 
     inner = span(lambda i: sym.less(axis, i))
-    if inner != 1 and x.dtype == DType.FLOAT32:
-        # The totals are float64 here, and float32 in ORT.
-        b.gain -= storing_cost(x) / 2
+    if inner != 1:
+        # ORT adds to the row before. Here the totals have a place of their own, to be float64.
+        b.expect_loss(x, 1)
     result = empty(x.dtype, x.shape)
     b.emit(
         Scan(

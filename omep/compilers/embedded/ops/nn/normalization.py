@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute
 from omep.compilers.embedded.ir.steps import Softmax
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ops.math.elementwise import FLOATS
 from omep.compilers.embedded.ops.math.reductions import mean
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.graph import symbolic as sym
 
 
 def softmax(b: Builder, x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
@@ -18,9 +19,13 @@ def softmax(b: Builder, x: Tensor, axes: Sequence[int], *, log: bool = False) ->
         result = empty(x.dtype, x.shape)
         b.emit(Softmax(result, x))
         return result
+    if log:
+        b.expect_loss(x, TIE)
     x = b.in_memory(x)
-    lowered = x.map("sub", b.reduce("max", x, axes).expr)
+    lowered = x.map("sub", b.reduce("max_number", x, axes).expr)
     powers = lowered.map("exp_nonpositive")
+    if not (log and x.innermost_axis() in axes):
+        powers = b.for_passes(powers, axes)
     total = b.reduce("add", powers, axes)
     return lowered.map("sub", total.map("log").expr) if log else powers.map("div", total.expr)
 
@@ -51,7 +56,7 @@ def _normalized_rows(b: Builder, op: Operation) -> tuple[Tensor, range]:
     """The input and its trailing axes. One that lies across them is first transposed."""
     x = op[0]
     axes = range(op.axis(x.rank, -1), x.rank)
-    return x if x.innermost_axis() in (None, *axes) else b.dense(x), axes
+    return b.for_passes(x, axes) if x.innermost_axis() in (None, *axes) else b.dense(x), axes
 
 
 @operator("LayerNormalization", reads=Reads.MEMORY)
@@ -80,6 +85,10 @@ def lower_lp_norm(b: Builder, op: Operation) -> Tensor:
     x, axes, power = op[0], [op.axis(op[0].rank, -1)], op.attribute("p", 2)
     if power not in (1, 2):
         raise UnsupportedError("p is neither 1 nor 2")
+    if x.innermost_axis() in axes and sym.lowest(x.shape[axes[0]]) < 2 * b.target.lanes:
+        # Each row waits for its root and its division.
+        b.expect_loss(x, 2)
+    x = b.for_passes(x, axes)
     total = b.reduce("add", x.map("abs") if power == 1 else x.map("mul", x.expr), axes)
     norm = (total if power == 1 else total.map("sqrt")).expr
     return Tensor(x.shape, compute("where", compute("equal", norm, 0), 0, x.map("div", norm).expr))

@@ -161,4 +161,5 @@ def global_pool(b: Builder, x: Tensor, *, averages: bool) -> Tensor:
     _require_pixels(b, x)
     if averages:
         return mean(b, x, axes)
-    return b.reduce("max", sliding.without_nan(x), axes)
+    # As in ORT, it starts from the lowest finite value and passes over NaN.
+    return b.reduce("max_number", x, axes).map("max", float(np.finfo(np.float32).min))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
@@ -26,6 +26,8 @@ class _Stretch:
     size: Size
     outputs: Size
     scale: Expr
+    #: Whether the axis is known to get shorter.
+    shrinks: bool = False
 
 
 def _by_scale(b: Builder, size: Size, scale: float) -> _Stretch:
@@ -35,7 +37,7 @@ def _by_scale(b: Builder, size: Size, scale: float) -> _Stretch:
     if scale.is_integer():
         return _Stretch(size, size * int(scale), factor)
     outputs = cast(compute("mul", from_size(size, _FLOAT), factor), DType.INT64)
-    return _Stretch(size, b.sizes(Tensor((), outputs))[0], factor)
+    return _Stretch(size, b.sizes(Tensor((), outputs))[0], factor, scale < 1)
 
 
 def _by_size(b: Builder, size: Size, outputs: Size) -> _Stretch:
@@ -43,7 +45,8 @@ def _by_size(b: Builder, size: Size, outputs: Size) -> _Stretch:
         return _Stretch(size, size, constant(_FLOAT, 1))
     agree = sym.equal(sym.equal(size, 0), sym.equal(outputs, 0))
     b.require(agree, "size {} cannot be resized to {}", size, outputs)
-    return _Stretch(size, outputs, compute("div", *(from_size(n, _FLOAT) for n in (outputs, size))))
+    scale = compute("div", *(from_size(n, _FLOAT) for n in (outputs, size)))
+    return _Stretch(size, outputs, scale, sym.less(outputs, size) == 1)
 
 
 def _stretches(b: Builder, op: Operation) -> dict[int, _Stretch]:
@@ -66,7 +69,9 @@ def _stretches(b: Builder, op: Operation) -> dict[int, _Stretch]:
     # ORT copies the input if no size changes, whatever the scales are.
     changes = from_size(sym.either(*map(sym.unequal, shape, x.shape)), DType.BOOL)
     return {
-        axis: _Stretch(stretch.size, shape[axis], compute("where", changes, stretch.scale, 1))
+        axis: replace(
+            stretch, outputs=shape[axis], scale=compute("where", changes, stretch.scale, 1)
+        )
         for axis, stretch in zip(axes, found, strict=True)
         if stretch.scale is not constant(_FLOAT, 1)
     }
@@ -137,18 +142,30 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
         stretches = _without_leading_axes(b, stretches)
     if mode == "linear" and (x.rank not in (2, 3, 4) or len(stretches) > 2):
         raise UnsupportedError("linear interpolation is supported along two axes")
+    inner = x.innermost_axis()
+    groups, per_element = [stretches], 3.0 if mode == "linear" else 0.5
+    if inner in stretches:
+        # Along the lanes, pixels are fetched one by one. So that is done when there are fewest.
+        others = {axis: stretch for axis, stretch in stretches.items() if axis != inner}
+        before = {axis: stretch for axis, stretch in others.items() if stretch.shrinks}
+        after = {axis: stretch for axis, stretch in others.items() if not stretch.shrinks}
+        groups = [before, {inner: stretches[inner]}, after]
+        # Only interpolating along whole rows afterwards makes up for that.
+        per_element = 1.0 if mode == "linear" and after else -1.0
+    elif inner is not None and sym.highest(x.shape[inner]) < b.target.lanes:
+        # The vectors are part empty, and the result will have to be transposed.
+        per_element = -1.0
+    for group in filter(None, groups):
+        x = _resized(b, op, b.in_memory(x), group)
+    b.gain += microseconds(sym.hint(x.count) * per_element)
+    return x
+
+
+def _resized(b: Builder, op: Operation, x: Tensor, stretches: dict[int, _Stretch]) -> Tensor:
     corner, shape = x, x.shape
     for axis, stretch in stretches.items():
         corner, shape = corner.sliced(axis, 0, 1), replaced(shape, axis, stretch.outputs)
-    # Along the lanes, pixels are fetched one by one.
-    is_gathered = x.innermost_axis() in stretches
-    per_element = 0.5 - is_gathered if mode == "nearest" else 3 - 3 * is_gathered
-    inner = x.innermost_axis()
-    if not is_gathered and inner is not None and sym.highest(x.shape[inner]) < b.target.lanes:
-        # The vectors are part empty, and the result will have to be transposed.
-        per_element = -1
-    b.gain += microseconds(sym.hint(sym.product(shape)) * per_element)
-    if mode == "nearest":
+    if op.attribute("mode", "nearest") == "nearest":
         tables = {a: _offsets(_nearest(op, s), x, a) for a, s in stretches.items()}
         return sliding.looked_up(b, corner, tables)
 

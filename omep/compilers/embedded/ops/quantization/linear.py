@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
+from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus
-from omep.compilers.embedded.ir.expr import Compute, Expr, loads
+from omep.compilers.embedded.ir.expr import Compute, Const, Expr, loads
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
 from omep.compilers.embedded.ops.linalg.matmul import matmul, with_vectors_as_matrices
@@ -22,8 +22,8 @@ from omep.graph.model import DType
 
 _INTEGERS = (*BYTES, DType.UINT16, DType.INT16)
 
-#: Shorter rows would spend their time combining lanes, so their range is found as one row's.
-_SHORT_ROW = 192
+#: Shorter rows would spend their time combining lanes, so their range is found in blocks.
+_SHORT_ROW, _BLOCK, _MOST_BLOCKS = 192, 4096, 256
 
 
 def spread(b: Builder, x: Tensor, parameter: Tensor, axis: int, block: int = 0) -> Expr:
@@ -92,6 +92,12 @@ def _as_declared(b: Builder, op: Operation) -> Quantized:
     return quantized(b, op[0], op[1], op.optional(2), axis, block)
 
 
+def _undoes(into: Quantized, whole: Quantized) -> bool:
+    """Whether quantizing gives back the very integers, as in ORT's pairs around a view."""
+    is_same = into.scale is whole.scale and into.zero is whole.zero
+    return is_same and isinstance(into.scale, Const) and 1e-30 < abs(into.scale.value) < 1e30
+
+
 @operator("QuantizeLinear")
 def lower_quantize(b: Builder, op: Operation) -> Tensor:
     op.require_types(DType.FLOAT32)
@@ -99,6 +105,8 @@ def lower_quantize(b: Builder, op: Operation) -> Tensor:
     if dtype not in _INTEGERS or op.attribute("precision", 0) not in (0, DType.FLOAT32):
         raise UnsupportedError("the result's type or the precision is not supported")
     into = _as_declared(b, op)
+    if (whole := Quantized.behind(op[0])) and whole.values.dtype == dtype and _undoes(into, whole):
+        return whole.values
     return rounded(_in_steps(b, op[0], into.scale), into.zero, DType(dtype))
 
 
@@ -142,16 +150,21 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
 @operator("DynamicQuantizeLinear", reads=Reads.MEMORY)
 def lower_dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
     x = b.in_memory(op[0])
+    b.expect_loss(x, TIE)
     rows = x.permuted([*x.memory_order(), None]) if x.rank else x.permuted([None, None])
     if rows.is_dense:
+        # The last block reaches the end, and each overlaps the next by less than their number.
+        blocks = sym.maximum(sym.minimum(sym.floordiv(rows.count, _BLOCK), _MOST_BLOCKS), 1)
         is_short = sym.less(rows.shape[-2], _SHORT_ROW)
-        count = sym.select(is_short, 1, sym.product(rows.shape[:-2]))
-        length = sym.select(is_short, rows.count, rows.shape[-2])
-        rows = rows.restrided((count, length, 1), lambda _: (length, 1, 0))
-    # As in ORT, a NaN has no say in the range, which the whole batch shares.
-    rows = rows.map("equal", rows.expr).map("where", rows.expr, 0)
+        count = sym.select(is_short, blocks, sym.product(rows.shape[:-2]))
+        apart = sym.select(is_short, sym.floordiv(rows.count, blocks), rows.shape[-2])
+        length = sym.select(is_short, rows.count - (blocks - 1) * apart, apart)
+        rows = rows.restrided((count, length, 1), lambda _: (apart, 1, 0))
     # One loop finds both ends of a row while it is in the cache: the highest, and minus the lowest.
-    highest, lowest = (b.reduce(end, rows, [rows.rank - 2]).expr for end in ("max", "min"))
+    # As in ORT, a NaN has no say in the range, which the whole batch shares.
+    highest, lowest = (
+        b.reduce(end, rows, [rows.rank - 2]).expr for end in ("max_number", "min_number")
+    )
     pairs = (*rows.shape[:-2], 1, 2)
     is_first = compute("equal", position(pairs, len(pairs) - 1).expr, 0)
     ends = b.dense(Tensor(pairs, compute("where", is_first, highest, compute("neg", lowest))))

@@ -95,10 +95,10 @@ def lower_split(b: Builder, op: Operation) -> list[Tensor]:
 
 @operator("Concat", reads=Reads.MEMORY, accepts=HALVES)
 def lower_concat(b: Builder, op: Operation) -> Tensor:
-    return concatenate(b, op.present, op.attribute("axis", 0))
+    return concatenate(b, op.present, op.attribute("axis", 0), row_major=op.is_output)
 
 
-def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
+def concatenate(b: Builder, inputs: list[Tensor], axis: int, *, row_major: bool = False) -> Tensor:
     # ORT passes over an empty input, whatever its shape.
     parts = [x for x in inputs if 0 not in x.shape] or inputs
     first = parts[0]
@@ -112,10 +112,10 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int) -> Tensor:
     for x in parts:
         for other in set(range(x.rank)) - {axis}:
             shape[other] = b.require_equal(shape[other], x.shape[other], "sizes on another axis")
-    result = empty(first.dtype, shape, _commonest_order(parts, axis))
+    result = empty(first.dtype, shape, None if row_major else _commonest_order(parts, axis))
     for start, x in zip(starts, parts, strict=True):
         part = result.sliced(axis, start, x.shape[axis])
-        b.store(part, x.restrided(part.shape, lambda strides: strides))
+        b.store_turned(part, x.restrided(part.shape, lambda strides: strides))
     return result
 
 

@@ -1,12 +1,16 @@
 """How DynamicQuantizeLinear finds its range."""
 
 from tests.compilers.embedded.expressions import check, dynamic, fed, op, printed
+from tests.support import random
 
 
-def test_short_rows_are_searched_for_their_range_as_one():
-    x = fed((300, 10), (1, 10), (7, 10))
+def test_short_rows_are_searched_for_their_range_in_blocks():
+    # The extremes lie in the last elements, which the blocks do not divide evenly.
+    long = random(1231, 10)
+    long[-1, -2:] = 50, -70
+    x = fed((300, 10), (1, 10), (7, 10), long)
     results = [*op("DynamicQuantizeLinear", x, outputs=3)]
-    assert "r < 10*in0.dim0" in printed(results)
+    assert "r < 10:" not in printed(results)
     check([*results, *op("DynamicQuantizeLinear", op("Transpose", x), outputs=3)])
 
 

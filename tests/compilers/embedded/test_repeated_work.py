@@ -1,0 +1,58 @@
+"""A costly value is computed once, however many passes read it."""
+
+import numpy as np
+import pytest
+
+from tests.compilers.embedded.expressions import calls, check, fed, number, op, printed, source
+from tests.support import int64, random
+
+X = fed((5, 40, 24), (1, 40, 24))
+
+
+def _spelled_softmax(x, axis):
+    powers = op("Exp", op("Sub", x, op("ReduceMax", x, int64(axis))))
+    return op("Div", powers, op("ReduceSum", powers, int64(axis)))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        op("Softmax", X, axis=1),
+        _spelled_softmax(X, 1),
+        op("LayerNormalization", op("Exp", X), random(40, 24), axis=1),
+        op("LpNormalization", op("Exp", X), axis=1),
+    ],
+)
+def test_terms_of_a_reduction_down_columns_are_stored(result):
+    text = printed([result])
+    assert text.count("exp(") + text.count("exp_nonpositive(") == 1
+    check([result])
+
+
+def test_a_row_keeps_the_part_of_its_terms_that_the_result_needs():
+    result = op("RMSNormalization", op("Atan", X), random(24))
+    assert calls([result], "run_loop") == 1
+    # One is in the sum of squares. The result reads the row back.
+    assert source([result]).count("atan_f32(") == 1
+    check([result])
+
+
+def test_a_thin_product_joins_the_loop_after_it():
+    result = op("Relu", op("Gemm", fed((9, 2), (1, 2)), random(2, 40), random(40)))
+    assert calls([result], "run_loop") == 1
+    check([result])
+
+
+def test_quantizing_again_gives_the_same_bytes():
+    whole = fed(np.arange(256, dtype=np.uint8).reshape(16, 16))
+    real = op("Transpose", op("DequantizeLinear", whole, number(0.037), number(3, np.uint8)))
+    same, other = (op("QuantizeLinear", real, number(0.037), number(n, np.uint8)) for n in (3, 4))
+    assert "quantized" not in printed([same])
+    check([same, other])
+
+
+def test_a_joined_output_is_transposed_only_in_part():
+    turned = op("Transpose", fed((200, 50), (200, 70)))
+    result = op("Concat", turned, fed((50, 64), (70, 64)), axis=1)
+    assert calls([result], "transpose") == 1
+    check([result])
