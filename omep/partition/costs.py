@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from omep.compilers.interface import Survey
 from omep.graph.links import Links
@@ -17,6 +17,8 @@ _TENSOR = 1.0
 _ALONE = 3.0
 #: A tensor at a cut is written whole and read back, where fused kernels might have done neither.
 _BYTES_PER_MICROSECOND = 20_000
+#: Only a large gain is worth a cut that rounds.
+_ROUNDING = 200.0
 #: ORT gives these their input's buffer, where a region must copy it.
 _VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 
@@ -26,8 +28,17 @@ def for_speed(why: str) -> str:
     return f"{FOR_SPEED}: {why} (placement=all compiles it anyway)"
 
 
+def _type_of(name: str, graph: Graph, survey: Survey) -> TensorType:
+    return survey.types.get(name) or graph.types.get(name) or TensorType(DType.FLOAT32, None)
+
+
+def cut_would_round(links: Links, names: Iterable[str], survey: Survey) -> bool:
+    """Whether any of the values is a float16, which ORT alone would hold in float32."""
+    return any(_type_of(name, links.graph, survey).dtype == DType.FLOAT16 for name in names)
+
+
 def typical_bytes(name: str, graph: Graph, survey: Survey) -> float:
-    known = survey.types.get(name) or graph.types.get(name) or TensorType(DType.FLOAT32, None)
+    known = _type_of(name, graph, survey)
     count = survey.counts.get(name, math.prod(known.typical_shape))
     # Beside a half, ORT also writes and reads a float32 copy for the node that it runs.
     return count * (known.dtype.bits / 8 + 4 * (known.dtype == DType.FLOAT16))
@@ -46,4 +57,5 @@ def net_gain(links: Links, nodes: Sequence[int], survey: Survey) -> float:
         + _TENSOR * len(crossing)
         + traffic / _BYTES_PER_MICROSECOND
     )
+    cost += _ROUNDING * cut_would_round(links, crossing, survey)
     return survey.gain(nodes) - cost

@@ -9,7 +9,7 @@ from omep.compilers.interface import Survey
 from omep.graph.links import Links
 from omep.options import Options
 from omep.partition import patterns
-from omep.partition.costs import FOR_SPEED, for_speed, net_gain
+from omep.partition.costs import FOR_SPEED, cut_would_round, for_speed, net_gain
 from omep.partition.lost_ranks import lost_ranks
 from omep.partition.patterns import Group
 from omep.partition.regions import assign_phases, regions, stretches
@@ -99,7 +99,10 @@ def _losers(links: Links, stretch: list[int], survey: Survey, first_try: bool) -
     if any(links.op_type(index) == "Conv" for index in slow):
         # Each convolution's gain counts on the others to share its layout.
         slow += (index for index in stretch if links.op_type(index) == "Conv")
-    return dict.fromkeys(slow, _SLOWER) if slow and first_try else dict.fromkeys(stretch, _NO_GAIN)
+    results = (name for index in slow for name in links.graph.nodes[index].outputs)
+    if slow and first_try and not cut_would_round(links, results, survey):
+        return dict.fromkeys(slow, _SLOWER)
+    return dict.fromkeys(stretch, _NO_GAIN)
 
 
 def keep_quantized_groups_whole(links: Links, proposal: Partition) -> Partition:

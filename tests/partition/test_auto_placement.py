@@ -1,5 +1,7 @@
-"""Graphs that are slower than ORT in their plainest form, and worth compiling in a better one."""
+"""What ``placement=auto`` takes and declines, by the embedded compiler's own estimates."""
 
+import numpy as np
+import onnx
 import pytest
 
 from omep.compilers.embedded.pipeline import survey
@@ -13,19 +15,49 @@ from tests.compilers.embedded.expressions import Model, calls, dynamic, fed, num
 from tests.support import random
 
 MASKS = fed(random(1, 50, 384) > 0, random(2, 9, 384) > 0)
-NARROW = op("Conv", dynamic((7, 32, 112, 5)), random(32, 1, 1, 3), group=32, strides=[2, 1])
 
 
-@pytest.mark.parametrize(
-    ("result", "kernel", "count"),
-    [
-        # One loop checks the index, and one computes the column alone.
-        (op("Gather", op("Xor", MASKS, MASKS), fed(number(5, int)), axis=2), "run_loop", 2),
-        (NARROW, "planar_conv", 1),
-    ],
-)
-def test_auto_takes_it_whole(result, kernel, count):
-    graph = from_model(Model([result]).proto)
+def test_auto_takes_one_column_of_a_large_value():
+    result = op("Gather", op("Xor", MASKS, MASKS), fed(number(5, int)), axis=2)
+    assert not placed(result).refusals
+    # One loop checks the index, and one computes the column alone.
+    assert calls([result], "run_loop") == 2
+
+
+def placed(*results):
+    graph = from_model(onnx.shape_inference.infer_shapes(Model(results).proto))
     found = survey(graph, Target.for_cpu(named_cpu("avx2"), {}))
-    assert not partition(Links(graph), found, parse_options({})).refusals
-    assert calls([result], kernel) == count
+    return partition(Links(graph), found, parse_options({}))
+
+
+def test_a_tie_is_declined_only_if_it_may_outgrow_the_dispatch_that_is_spared():
+    def product(rows):
+        return op("Gather", op("MatMul", rows, random(10, 8).astype(float)), fed(number([1], int)))
+
+    few, more = random(4, 10).astype(float), random(5, 10).astype(float)
+    assert placed(product(fed(few))).regions
+    assert not placed(product(fed(few, more))).regions
+
+
+def test_fusing_gains_nothing_where_the_value_is_stored_after_all():
+    x = fed((8, 300, 100))
+    assert placed(op("Relu", op("Neg", x))).regions
+    assert not placed(op("MatMul", op("Neg", x), fed((100, 64)))).regions
+
+
+def test_a_first_layer_must_win_by_more_if_its_image_may_be_tiny():
+    def layer(images):
+        return op("Conv", images, random(32, 1, 1, 3), group=32, strides=[2, 1])
+
+    assert placed(layer(fed((2, 32, 96, 96)))).regions
+    assert not placed(layer(dynamic((2, 32, 96, 96)))).regions
+    assert calls([layer(dynamic((7, 32, 112, 5)))], "planar_conv") == 1
+
+
+@pytest.mark.parametrize(("dtype", "is_cut"), [(np.float32, True), (np.float16, False)])
+def test_a_slow_node_is_not_cut_out_where_that_would_round(dtype, is_cut):
+    x, y = (fed(random(*shape).astype(dtype)) for shape in ((500, 2000), (2000, 500)))
+    result = op("MatMul", x, y)
+    for name in ("Neg", "Abs", "Sqrt", "Floor") * 3:
+        result = op(name, result)
+    assert bool(placed(result).regions) == is_cut

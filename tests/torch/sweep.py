@@ -176,7 +176,9 @@ def _check(calls, options, dynamic):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            want = _observe(_call_all, calls)
+            # oneDNN's answers at the extremes depend on the CPU: with AVX-512, gelu(inf) is NaN.
+            with torch.backends.mkldnn.flags(enabled=False):
+                want = _observe(_call_all, calls)
         except Exception as error:
             return Outcome("skipped", detail=f"eager mode raises {error!r:.200}")
         if not calls:

@@ -22,6 +22,7 @@ from omep.compilers.embedded.ir.tensor import (
     Tensor,
     dense_strides,
     empty,
+    is_flag,
     replaced,
     stride_length,
 )
@@ -67,7 +68,11 @@ def _step_along(load: Load, axis: int, shape: Shape) -> int:
     if load.shift is not None and axis in load.shift.axes:
         runs = (size for size, stride in zip(shape, load.at.strides, strict=True) if stride == 1)
         return stride_length(next(runs, 0))
-    return stride_length(load.at.strides[axis])
+    stride = load.at.strides[axis]
+    # Lanes are shuffled into place only if their distance is known.
+    return stride_length(stride) * (
+        1 if isinstance(stride, int) or is_flag(stride) else _SHORT_STRIDE
+    )
 
 
 class Builder:
@@ -88,6 +93,8 @@ class Builder:
         self.dequantized: dict[Tensor, Weights] = {}
         #: Values that are computed where they are used, and have more than one use.
         self.reused: set[Tensor] = set()
+        #: The gains that were counted for not storing values, which storing them takes back.
+        self.spared: dict[Expr, float] = {}
         #: The last step that wrote each buffer.
         self.writers: dict[Buffer, Step] = {}
         #: The buffers whose values depend on more than weights.
@@ -113,6 +120,11 @@ class Builder:
         buffers = (load.buffer for load in loads(x.expr))
         return all(buffer.input is None and buffer not in self.varying for buffer in buffers)
 
+    def follows_kernel(self, x: Tensor) -> bool:
+        """Whether it is computed from a result of its own size, and so may be an epilogue."""
+        whole = (load for load in loads(x.expr) if load.axes == x.expr.axes)
+        return any(load.buffer in self.varying for load in whole)
+
     def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         """``make(self, *arguments)``, or what that gave before, as when weights are shared."""
         if (key := (make, *arguments)) not in self._made:
@@ -123,9 +135,16 @@ class Builder:
     def store(self, target: Tensor, value: Tensor) -> None:
         """Fill a view of a new buffer."""
         self.emit(Loop(target, value))
+        if not self.follows_kernel(value):
+            self.gain -= self.spared.pop(value.expr, 0)
         if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
             self.expect_loss(value, 1)
+        if (axis := target.innermost_axis()) is not None:
+            whole = (load for load in loads(value.expr) if load.axes == value.expr.axes)
+            if any(stride_length(load.at.strides[axis]) > _SHORT_STRIDE for load in whole):
+                # ORT transposes a matrix as fast.
+                self.expect_loss(value, TIE)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):
@@ -339,7 +358,16 @@ class Builder:
                 x = self.in_memory(x)
             return x.broadcast_to(shape).expr
 
-        return Tensor(shape, function(*map(stretched, operands)))
+        result = function(*map(stretched, operands))
+        if has_function(result) and shape and 1 < sym.highest(shape[-1]) < self.target.lanes:
+            # Beside a reduction, a costly function would have only one short row in its lanes.
+            whole = (
+                x.expr.has_reduce and x.shape == shape and not has_function(x.expr)
+                for x in operands
+            )
+            apart = (self.in_memory(x) if w else x for x, w in zip(operands, whole, strict=True))
+            result = function(*map(stretched, apart))
+        return Tensor(shape, result)
 
     def sizes(self, x: Tensor) -> list[Size]:
         """The elements of a small integer tensor: known ones as they are, the rest read."""

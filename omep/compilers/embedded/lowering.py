@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import heapq
+import math
+import re
 from collections.abc import Mapping
 from typing import cast
 
@@ -37,7 +39,7 @@ _LOOKAHEAD = 32
 #: ORT's cost of dispatching a node, in microseconds.
 _NODE_COST = 0.5
 #: Dynamic sizes may well make a tensor so many times as large as typical ones do.
-_GROWTH = 256
+_GROWTH = 4096
 #: ORT's forms of these are less exact, and faster by the time of so many passes over memory.
 _ORTS_LEAD = {"Exp": 0.6, "Sigmoid": 0.6, "Atan": 0.6, "Acos": 0.6, "Tanh": 0.2}
 
@@ -61,6 +63,8 @@ class GraphLowering:
         self._types = dict(graph.types)
         self._users: dict[str, list[int]] = {}
         self._measured: set[str] = set()
+        layers = (i for i, node in enumerate(graph.nodes) if re.search("Conv|Pool", node.op_type))
+        self._last_layer = max(layers, default=-1)
         for position, node in enumerate(graph.nodes):
             if self._reads(node) == Reads.SHAPE:
                 self._measured.update(node.inputs)
@@ -210,9 +214,12 @@ class GraphLowering:
     def _settle(self, name: str, tensor: Tensor) -> Tensor:
         """Store a result if leaving it as an expression would repeat work."""
         tensor = _folded(tensor)
-        if name in self._outputs and tensor.is_view and tensor.buffer.input is not None:
-            # Later nodes read the copy that the output needs anyway, and follow its layout.
-            return self.builder.dense(tensor)
+        if name in self._outputs and tensor.is_view:
+            # Later nodes read the copy that the output needs anyway, and follow its layout. Only
+            # the layers of a network have a use for another.
+            is_inner = min(self._users.get(name, [math.inf])) <= self._last_layer
+            if tensor.buffer.input is not None or not is_inner:
+                return self.builder.dense(tensor)
         if tensor.is_view or not tensor.expr.children:
             return tensor
         if name in self._outputs:
@@ -229,15 +236,18 @@ class GraphLowering:
         if len(self._users.get(name, ())) > 1:
             self.builder.reused.add(tensor)
         if self._is_spared_a_store(name, tensor):
+            self.builder.spared[tensor.expr] = storing_cost(tensor)
             self.builder.gain += storing_cost(tensor)
         return tensor
 
     def _is_spared_a_store(self, name: str, tensor: Tensor) -> bool:
         users = [self.graph.nodes[position] for position in self._users.get(name, ())]
-        # Before a matmul it is stored after all, which is free only in a kernel's epilogue.
-        is_fresh = any(load.buffer in self.builder.varying for load in loads(tensor.expr))
-        storing = ("Transpose",) if is_fresh else ("Transpose", "MatMul", "Gemm")
-        return all((u.domain, u.op_type) in OPERATORS and u.op_type not in storing for u in users)
+        # Before these it is stored after all, which is free only in a kernel's epilogue.
+        storing = "Transpose" + "|MatMul|Gemm|Scatter" * (not self.builder.follows_kernel(tensor))
+        return all(
+            (user.domain, user.op_type) in OPERATORS and not re.search(storing, user.op_type)
+            for user in users
+        )
 
     def _uses_meet(self, name: str) -> bool:
         """Whether all uses of a value flow into one node, and so end up in one loop."""

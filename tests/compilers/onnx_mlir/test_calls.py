@@ -55,11 +55,11 @@ def test_a_layer_is_one_call_with_its_bias_activation_and_residual(check):
         node("LayerNormalization", "e bias", "f"),
         *(node("MatMul", "f w3", "g"), node("Add", "g f", "y")),
     ]
-    constants = {f"w{i}": random(40, 40, seed=i) / 6 for i in (1, 2, 3)}
-    constants |= {"bias": random(40), "root": np.float32(2**0.5)}
+    constants = {f"w{i}": random(56, 56, seed=i) / 7 for i in (1, 2, 3)}
+    constants |= {"bias": random(56), "root": np.float32(2**0.5)}
     constants |= {"one": np.float32(1), "half": np.float32(0.5)}
-    feeds = [{"x": random(*rows, 40)} for rows in ((2, 19), (1, 1), (0, 3))]
-    details, given = check(model(nodes, {"x": ["n", "m", 40]}, "y", constants), feeds)
+    feeds = [{"x": random(*rows, 56)} for rows in ((2, 19), (1, 1), (0, 3))]
+    details, given = check(model(nodes, {"x": ["n", "m", 56]}, "y", constants), feeds)
     assert details["calls"] == 3
     assert details["called_nodes"] == {"MatMul": 3, "Add": 4, "Div": 1, "Erf": 1, "Mul": 2}
     assert "f32_gemm" in details["kernels"]

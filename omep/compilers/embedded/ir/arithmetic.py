@@ -140,6 +140,13 @@ def bitcast(expr: Expr, dtype: DType) -> Expr:
     return Compute("bitcast", dtype, (expr,))
 
 
+def bf16_factor(expr: Expr) -> Expr:
+    """The int16 bits of the nearest bfloat16, except that no finite value becomes infinite."""
+    if expr.dtype == DType.BFLOAT16:
+        return bitcast(expr, DType.INT16)
+    return Compute("bf16_factor", DType.INT16, (widened(expr),))
+
+
 def nearest_plus(value: Expr, zero: Expr, dtype: DType) -> Expr:
     """A float32 rounded with ties to even, plus an int32. The sum must fit the narrow type."""
     return Compute("quantized", dtype, (value, zero))

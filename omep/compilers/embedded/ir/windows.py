@@ -63,6 +63,12 @@ class Windows:
         return sym.product(self.positions)
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether the windows are just the pixels."""
+        is_dense = self.y.stride == self.x.stride == 1 and set(self.padding()) == {(0, 0)}
+        return self.taps == 1 and is_dense
+
+    @property
     def has_planar_images(self) -> bool:
         """Whether each channel lies by itself, as in ONNX's order of axes."""
         return self.images.shape[3] == 1 or self.images.innermost_axis() != 3

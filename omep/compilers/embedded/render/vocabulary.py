@@ -25,6 +25,7 @@ _OPERATIONS = {
     "ceil": "__builtin_elementwise_ceil({0})",
     "round": "__builtin_elementwise_roundeven({0})",
     "round_small": "({0} + ROUNDER) - ROUNDER",
+    "bf16_factor": "(vi16)bf16_factor({0})",
     "fma": "{0} * {1} + {2}",
     "less": "TRUTH({0} < {1})",
     "less_equal": "TRUTH({0} <= {1})",

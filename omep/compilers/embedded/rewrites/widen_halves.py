@@ -112,7 +112,18 @@ class _Widening:
         for name in (self._halves.keys() & node.outputs).difference(presents):
             self._hold_wide(name, node)
         attributes = {key: _widened_attribute(key, x) for key, x in node.attributes.items()}
+        if self._divides_narrow(node):
+            attributes["precision"] = int(self._halves[node.inputs[1]])
         self._draft.nodes.append(replace(node, inputs=inputs, attributes=attributes))
+
+    def _divides_narrow(self, node: Node) -> bool:
+        """From opset 23 on, QuantizeLinear divides in the type of its scale by default."""
+        return (
+            (node.domain, node.op_type) == ("", "QuantizeLinear")
+            and self._graph.opsets[""] >= 23
+            and node.inputs[1] in self._halves
+            and not node.attributes.get("precision")
+        )
 
     def _hold_wide(self, name: str, producer: Node) -> None:
         self._wide[name] = producer

@@ -219,6 +219,23 @@ def _reads_input(step: WindowStep) -> bool:
     return any(load.buffer.input is not None for load in loads(step.windows.images.expr))
 
 
+def doubt(step: WindowStep) -> float:
+    """The share of a layer's estimated time by which it has to win.
+
+    Along a network the errors of the estimates even out, so only its first layer has any. It has
+    more if its images may turn out tiny, which costs the planar kernel and the pools most.
+    """
+    if not _reads_input(step):
+        return 0
+    _, height, width, channels = step.windows.images.shape
+    is_static = isinstance(height, int) and isinstance(width, int)
+    if not isinstance(step, Conv):
+        return 1 if is_static else 2.5
+    if is_static:
+        return 0.15
+    return 1 if step.is_planar and sym.hint(channels) >= FEW_CHANNELS else 0.4
+
+
 def transposing_cycles(step: WindowStep) -> float:
     """For a kernel that takes its images channels-last."""
     images = step.windows.images

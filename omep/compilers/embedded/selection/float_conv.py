@@ -33,7 +33,13 @@ from omep.compilers.embedded.selection.conv_costs import (
 from omep.compilers.embedded.selection.float_gemm import bf16_bits, bf16_gemm
 from omep.compilers.embedded.selection.kernel import Kernel
 from omep.compilers.embedded.selection.narrow_conv import channels_last
-from omep.compilers.embedded.selection.window_rows import im2col
+from omep.compilers.embedded.selection.packing import rows_of_words
+from omep.compilers.embedded.selection.window_rows import (
+    can_read_in_place,
+    im2col,
+    over_windows,
+    padded_windows,
+)
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -41,7 +47,7 @@ from omep.graph.model import DType
 _MANY_WEIGHTS = 2**16
 #: Taps times channels of a chunk: a register tile's inputs stay in the L1 cache.
 _CHUNK_DEPTH = 576
-#: The time in bf16 beside the direct kernel's: half the multiplications, and the im2col.
+#: The time in bf16 beside the direct kernel's: half the multiplications, and the rounding.
 _BF16_TIME = 0.6
 _LEAST_BF16_CHANNELS, _LEAST_BF16_COLUMNS = 16, 32
 _FLOAT32 = [DType.FLOAT32]
@@ -153,7 +159,9 @@ def _gain(b: Builder, step: Conv) -> float:
         costs = replace(costs, windows=merged, channels=channels * windows.x.taps)
     if costs.windows.taps > MOST_TAPS and reading != _Reading.BY_PLANE:
         raise UnsupportedError(f"the kernel has more than {MOST_TAPS} taps")
-    cycles: float = groups * sym.hint(costs.direct())
+    # Padding that is stored is multiplied too.
+    all_taps = costs.gemm(costs.windows.pixels, costs.windows.taps)
+    cycles: float = groups * sym.hint(costs.direct() if reading == _Reading.BY_PIXEL else all_taps)
     if chosen := winograd_tile(b, step):
         cycles = min(cycles, sym.hint(costs.winograd(chosen[0])))
     if reading == _Reading.BY_PIXEL:
@@ -171,7 +179,7 @@ def _gain(b: Builder, step: Conv) -> float:
 
 
 def _may_round_to_bf16(b: Builder, step: Conv) -> bool:
-    """Where the multiplications that it saves clearly outweigh its im2col."""
+    """Where the multiplications that it saves clearly outweigh rounding the images."""
     (groups, columns, channels), costs = step.counts, GroupCosts.of(b, step).typical()
     is_wide = groups == 1 and channels >= _LEAST_BF16_CHANNELS and columns >= _LEAST_BF16_COLUMNS
     is_float = all(load.dtype.is_float for load in loads(step.weights.expr))
@@ -183,10 +191,16 @@ def _may_round_to_bf16(b: Builder, step: Conv) -> bool:
 
 def _in_bf16(b: Builder, step: Conv) -> None:
     (_, columns, channels), windows = step.counts, step.windows
-    rows = im2col(b, replace(windows, images=bf16_bits(windows.images)))
+    windows = replace(windows, images=bf16_bits(windows.images))
     filters = b.reshape(step.weights.permuted([1, 3, 4, 2]), (columns, windows.taps * channels))
     target = view(step.target.buffer, (windows.pixels, columns))
-    gemm = bf16_gemm(b, target, rows, filters.swapped(0, 1))
+    # What fills up the last step of a gathered window may be a NaN, which weights of 0 keep.
+    is_whole = channels * 2 % b.target.step_bytes == 0
+    if is_whole and not windows.is_pointwise and can_read_in_place(b, windows):
+        padded = padded_windows(b, windows)
+        gemm = over_windows(b, bf16_gemm(b, target, padded.images, filters.swapped(0, 1)), padded)
+    else:
+        gemm = bf16_gemm(b, target, rows_of_words(b, im2col(b, windows)), filters.swapped(0, 1))
     if step.bias is not None:
         bias = b.dense(step.bias).broadcast_to(target.shape)
         result = Tensor(target.shape, Tile(DType.FLOAT32)).map("add", bias.expr)
@@ -201,7 +215,7 @@ def _bf16_gain(b: Builder, step: Conv) -> float:
 
 ROWS = (
     Kernel(
-        "im2col, bf16",
+        "bf16_gemm over windows",
         Conv,
         a=_FLOAT32,
         b=_FLOAT32,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import bitcast, cast, compute
+from omep.compilers.embedded.ir.arithmetic import bf16_factor
 from omep.compilers.embedded.ir.calls import Macros
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
@@ -34,7 +33,6 @@ _MANY_ROWS, _SHORT_DOT = 64, 32
 _TIE_LOSS = 3e-6
 #: Microseconds lost on each result: of a tile, and of a short dot product.
 _STORE_LOSS, _SHORT_DOT_LOSS = 5e-5, 2e-3
-_LARGEST_BF16 = float.fromhex("0x1.fep127")
 _FLOAT32 = [DType.FLOAT32]
 
 
@@ -90,7 +88,7 @@ def _is_narrow(b: Builder, step: MatMul) -> bool:
         # A matrix that arrives at run time is packed in each run.
         and (has_constant_matrix(b, step) or sym.hint(step.target.shape[-2]) >= _MANY_ROWS)
         and 0 < n <= NARROW_VECTORS * b.target.lanes
-        and (n > _FEW_COLUMNS or sym.hint(k) <= 8 * n)
+        and (n > _FEW_COLUMNS or sym.highest(k) <= 8 * n)
         and sym.highest(step.target.shape[-2]) >= b.target.tile_rows
     )
 
@@ -120,22 +118,17 @@ def _may_round_to_bf16(b: Builder, step: MatMul) -> bool:
 
 
 def bf16_bits(x: Tensor) -> Tensor:
-    """Rounded to the nearest, except that no finite value becomes infinite."""
-    value = x.expr
-    if x.dtype == DType.FLOAT32:
-        clamped = compute("min", compute("max", value, -_LARGEST_BF16), _LARGEST_BF16)
-        value = compute("where", compute("less", compute("abs", value), math.inf), clamped, value)
-    return Tensor(x.shape, bitcast(cast(value, DType.BFLOAT16), DType.INT16))
+    return Tensor(x.shape, bf16_factor(x.expr))
 
 
 def bf16_gemm(b: Builder, target: Tensor, a: Tensor, weights: Tensor) -> Gemm:
-    """``a`` is as ``bf16_bits`` gives it."""
-    rows, packed = rows_of_words(b, a), packed_words(b, bf16_bits(weights), 16)
-    return Gemm.packed("gemm/bf16_gemm.c", target, rows, packed, hands_over=True)
+    """``a`` is in memory, as ``bf16_bits`` gives it."""
+    packed = packed_words(b, bf16_bits(weights), 16)
+    return Gemm.packed("gemm/bf16_gemm.c", target, a, packed, hands_over=True)
 
 
 def _in_bf16(b: Builder, step: MatMul) -> None:
-    b.emit(bf16_gemm(b, step.target, bf16_bits(step.a), step.b.values))
+    b.emit(bf16_gemm(b, step.target, rows_of_words(b, bf16_bits(step.a)), step.b.values))
 
 
 BF16 = Kernel(

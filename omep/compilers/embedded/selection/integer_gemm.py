@@ -80,11 +80,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def _windows(step: MatMul) -> Windows | None:
     """Those of a convolution, unless each is just a row of ``a``."""
-    if not isinstance(step, ConvMatMul):
-        return None
-    windows = step.windows
-    is_pointwise = windows.taps == 1 and windows.y.stride == windows.x.stride == 1
-    return None if is_pointwise and set(windows.padding()) == {(0, 0)} else windows
+    return step.windows if isinstance(step, ConvMatMul) and not step.windows.is_pointwise else None
 
 
 def _gemm(

@@ -13,7 +13,7 @@ from omep.graph.model import DType, TensorType
 from omep.graph.onnx_io import from_model
 from omep.native.cpu import named_cpu
 from tests import support
-from tests.compilers.embedded.expressions import Model, check, fed, number, op
+from tests.compilers.embedded.expressions import Model, check, fed, follows_recent_ort, number, op
 from tests.support import int64, node, random
 
 TARGET = Target.for_cpu(named_cpu("avx2"), {})
@@ -118,6 +118,20 @@ def test_operators_that_name_a_half_type_compute_in_float32():
         op("Where", op("Less", x, zeros), op("Exp", x), x),
     ]
     check(results, tolerance=1e-3, opset=21)
+
+
+@follows_recent_ort
+@pytest.mark.parametrize("opset", [21, 23])
+def test_quantizing_divides_in_the_type_that_the_opset_says(opset):
+    x, zero = random(40, 100), number(3, np.int8)
+    narrow = fed(x.astype(F16)), number(0.037, F16), zero
+    results = [op("QuantizeLinear", *narrow)]
+    if opset == 23:
+        results.append(op("QuantizeLinear", *narrow, precision=int(DType.FLOAT32)))
+        results.append(
+            op("QuantizeLinear", fed(x), number(0.037), zero, precision=int(DType.FLOAT16))
+        )
+    check(results, opset=opset)
 
 
 def test_a_table_is_gathered_before_it_is_widened():

@@ -125,6 +125,18 @@ static void hide_keys(const omep_attention_args *t, const omep_head *head, float
   }
 }
 
+/* Transposed keys lie as values do, with the head's axis in the place of the keys. */
+static void score_transposed(const omep_score_block *s, int64_t k_column) {
+  const omep_score_block turned = {.vectors = s->vectors,
+                                   .keys = s->head_size,
+                                   .v = s->k,
+                                   .v_row = k_column,
+                                   .value_size = s->keys,
+                                   .scores = (float *)s->q,
+                                   .weighted = s->scores};
+  omep_weigh_values(&turned, 0, 0);
+}
+
 static void attend_block(const void *context, int64_t unit) {
   const many_plan *plan = context;
   const omep_attention_args *t = plan->args;
@@ -170,7 +182,8 @@ static void attend_block(const void *context, int64_t unit) {
     s.keys = min_size(block_keys, end - key);
     s.k = k + key * s.k_row, s.v = v + key / PER_WORD * s.v_row;
     const bool is_last = key + s.keys == end;
-    omep_score(&s);
+    if (plan->packed || t->k.column == 1) omep_score(&s);
+    else score_transposed(&s, t->k.column);
     omep_finish(&t->score_mod_across_queries, scores, BLOCK_QUERIES,
                 head.softmax_position * t->keys + key, s.keys, query, columns);
     vbool has_weight = 0;
@@ -209,9 +222,12 @@ int omep_attend_many(omep_runtime *rt, const omep_attention_args *t, const omep_
   plan.query_blocks = ceil_div(t->queries, plan.block_queries);
   const int64_t vectors = ceil_div(min_size(plan.block_queries, t->queries), LANES);
   const int64_t cycles = vectors * (seen + 8) * (t->head_size + t->value_size + 16) / 2;
-  /* Rows that lie between other heads' rows compete for a few sets of the cache. */
-  const bool is_scattered = t->queries >= QUERIES_WORTH_PACKING && t->v.row > t->value_size;
-  if (OMEP_BF16_ATTENTION || !is_plain(t, type) || is_scattered) {
+  /* Rows that lie far apart compete for a few sets of the cache. */
+  const bool is_scattered = t->v.row > t->value_size || t->k.column != 1;
+  const bool is_readable =
+      type->bytes == sizeof(float) && t->v.column == 1 && (t->k.column == 1 || t->k.row == 1);
+  if (OMEP_BF16_ATTENTION || !is_readable ||
+      (is_scattered && t->queries >= QUERIES_WORTH_PACKING)) {
     const int64_t sizes[] = {t->heads / t->group, packed_words(&plan)};
     if (!(plan.packed = omep_scratch(rt, sizeof(float), 2, sizes))) return OMEP_NO_MEMORY;
     omep_parallel(rt, pack_group, &plan, sizes[0], sizes[1] / 4);

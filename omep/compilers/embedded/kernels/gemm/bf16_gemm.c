@@ -7,6 +7,7 @@
 #else
 #define MULTIPLY_ADD(sum, a, b) dot_bf16(sum, (vi32)(a), (vi32)(b))
 #endif
+#define TAKES_WINDOWS 1
 #include "microkernel/tile_loop.h"
 
 int omep_bf16_gemm(omep_runtime *rt, const omep_gemm_args *args) {

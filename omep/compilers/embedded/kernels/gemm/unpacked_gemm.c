@@ -16,6 +16,8 @@
 #define MOST_ROWS_TO_SWAP 256
 #define SWAPPED_COLUMNS (TILE_ROWS * LANES >= 96 ? 64 : 48)
 #define FEW_ROWS 4
+/* Beyond so many rows, a tile with one to a lane beats their dot products. */
+#define MOST_DOTTED_ROWS (LANES < 16 ? 4 : 8)
 /* Up to this K, a tile is over before the usual microkernel has got going. */
 #define SHORT_K 32
 #define DOTS_AT_ONCE 4
@@ -353,7 +355,9 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
   omep_gemm_args folded = *args, *g = &folded;
   if (g->batches == 0 || g->m == 0 || g->n == 0) return OMEP_OK;
   /* Where one B turns out to serve the whole batch, the batch is just more rows. */
-  if (g->m > 1 && has_stride(&g->b_batch, 0) && has_stride(&g->a_batch, g->m * g->lda) &&
+  if (g->m == 1 && g->batches > 1)
+    g->lda = batch_offset(&g->a_batch, 1), g->ldc = batch_offset(&g->c_batch, 1);
+  if (has_stride(&g->b_batch, 0) && has_stride(&g->a_batch, g->m * g->lda) &&
       has_stride(&g->c_batch, g->m * g->ldc)) {
     g->m *= g->batches, g->batches = 1;
   }
@@ -361,10 +365,10 @@ int FUNCTION(omep_runtime *rt, const omep_gemm_args *args) {
   const bool is_transposed = g->b_stride_k == B_SIZE && g->k > 1;
   const int64_t few = min_size(g->m, g->n);
   const bool is_narrow = g->n <= NARROW_VECTORS * LANES;
-  if (is_transposed && few <= FEW_ROWS && g->k >= few * LANES + LANES) {
+  if (is_transposed && few <= MOST_DOTTED_ROWS && g->k >= few * LANES + LANES) {
     omep_gemm_in_blocks(rt, (omep_gemm_plan){g, .block_rows = 256, 256}, LANES, multiply_by_dots);
-  } else if (is_transposed && g->k > SHORT_K && g->batches == 1 && g->m <= MOST_ROWS_TO_SWAP &&
-             g->m < g->n) {
+  } else if (is_transposed && g->k > max_size(g->m, SHORT_K) && g->batches == 1 &&
+             g->m <= MOST_ROWS_TO_SWAP && g->m < g->n) {
     return run_swapped(rt, g);
   } else if (g->b_stride_n == B_SIZE && g->m <= FEW_ROWS && !is_narrow) {
     /* Short pieces of rows come slowly from memory, so a thread gets one piece. */

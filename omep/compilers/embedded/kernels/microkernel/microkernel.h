@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
   const void *a;
   int64_t lda;
-  /* Null, unless the rows are windows. Only the microkernels of integers take those. */
+  /* Null, unless the rows are windows. Only the microkernels of narrow words take those. */
   const omep_tile_windows *windows;
   /* The first panel, and the distance to the next. Whole vectors are read. */
   const void *b;

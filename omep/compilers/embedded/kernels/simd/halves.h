@@ -50,6 +50,19 @@ INLINE vu32 round_to_bf16(vf32 x) {
 INLINE vf32 widen_bf16(vu16 bits) { return (vf32)(CONVERT(bits, vu32) << 16); }
 INLINE vu16 narrow_bf16(vf32 x) { return CONVERT(round_to_bf16(x) >> 16, vu16); }
 
+/* For a dot product, which takes subnormal numbers for 0 anyway. What would round up to infinity
+ * is cut off instead. */
+INLINE vu16 bf16_factor(vf32 x) {
+  x = __builtin_elementwise_abs(x) > 0x1.fep127f ? (vf32)((vu32)x & 0xffff0000u) : x;
+#if defined(__AVX512BF16__) && LANES == 16
+  vu16 bits;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(bits) : "v"(x));
+  return bits;
+#else
+  return narrow_bf16(x);
+#endif
+}
+
 INLINE vf32 load_f16(const f16 *from, int n) { return widen_f16(load_u16(from, n)); }
 INLINE vf32 load_bf16(const bf16 *from, int n) { return widen_bf16(load_u16(from, n)); }
 INLINE void store_f16(f16 *to, int n, vf32 x) { store_u16(to, n, narrow_f16(x)); }

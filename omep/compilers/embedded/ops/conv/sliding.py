@@ -11,6 +11,7 @@ from omep.compilers.embedded.ir.expr import Load
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ir.windows import PLANAR, Slide, WindowStep
 from omep.compilers.embedded.ops.registry import Operation
+from omep.compilers.embedded.selection.conv_costs import doubt
 from omep.compilers.embedded.selection.narrow_conv import suits_planar
 from omep.compilers.embedded.selection.table import emit_for_kernel, select
 from omep.graph import symbolic as sym
@@ -97,8 +98,13 @@ def emit_windows(b: Builder, step: WindowStep) -> Tensor:
         planar = replace(step, target=target, is_planar=True)
         candidates = [planar] if layout == "planar" else [step, planar]
     best = max(candidates, key=lambda candidate: select(b, candidate).gain(b, candidate))
-    emit_for_kernel(b, best)
+    emit_layer(b, best)
     return best.target
+
+
+def emit_layer(b: Builder, step: WindowStep) -> None:
+    emit_for_kernel(b, step)
+    b.gain += doubt(step) * select(b, step).gain(b, step)
 
 
 def along(vector: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:

@@ -23,7 +23,6 @@ from omep.compilers.embedded.selection.conv_costs import (
     ort_conv_transpose_cycles,
     scattering_cycles,
 )
-from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.symbolic import Size
 
@@ -105,7 +104,7 @@ def _all_phases_at_once(
     weights = b.reshape(weights.permuted([3, 5, 0, 1, 2, 4]), (1, count, channels, high, wide))
     bias = bias and b.reshape(bias.broadcast_to((y.stride * x.stride, columns)), (count,))
     step = conv_step(Windows(images, *slides), weights, bias)
-    emit_for_kernel(b, step)
+    sliding.emit_layer(b, step)
 
     # A row of one phase along y holds a row of the result.
     batch, height, width, _ = step.target.shape

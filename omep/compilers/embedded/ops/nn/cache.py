@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, empty, replaced
 from omep.compilers.embedded.ir.update import Update
@@ -11,6 +11,9 @@ from omep.compilers.embedded.selection.table import emit_for_kernel
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES
 from omep.graph.symbolic import Size
+
+#: In microseconds.
+_HEAD_LOSS = 1e-2
 
 
 def updated(
@@ -50,6 +53,9 @@ def lower_tensor_scatter(b: Builder, op: Operation) -> Tensor:
         heads, size = sym.product(shape[1:axis]), sym.product(shape[axis + 1 :])
         return b.reshape(x, (shape[0], heads, x.shape[axis], size))
 
+    # ORT copies as fast, and takes less time to start on each head.
+    b.expect_loss(cache, TIE)
+    b.gain -= sym.hint(sym.product(shape[:axis])) * _HEAD_LOSS
     result, new = empty(cache.dtype, cache.shape), new.restrided(shape, lambda strides: strides)
     if 0 not in result.shape:
         emit_for_kernel(b, Update(by_rows(result), by_rows(cache), by_rows(new), starts))

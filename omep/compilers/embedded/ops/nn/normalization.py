@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import compute
-from omep.compilers.embedded.ir.steps import Softmax
+from omep.compilers.embedded.ir.expr import loads
+from omep.compilers.embedded.ir.steps import MatMul, Softmax
 from omep.compilers.embedded.ir.tensor import Tensor, empty
 from omep.compilers.embedded.ops.math.elementwise import FLOATS
 from omep.compilers.embedded.ops.math.reductions import mean
@@ -15,7 +16,10 @@ from omep.graph import symbolic as sym
 
 
 def softmax(b: Builder, x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
-    if list(axes) == [x.rank - 1] and not log:
+    # Scores may become attention. Other rows that lie apart are best taken side by side.
+    is_row = x.shape[-1] == 1 or x.innermost_axis() == x.rank - 1
+    is_scores = any(isinstance(b.writers.get(load.buffer), MatMul) for load in loads(x.expr))
+    if list(axes) == [x.rank - 1] and (is_row or is_scores) and not log:
         result = empty(x.dtype, x.shape)
         b.emit(Softmax(result, x))
         return result

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError, storing_cost
-from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, nearest_plus, widened
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr, loads
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor, position, replaced
@@ -102,9 +102,13 @@ def _undoes(into: Quantized, whole: Quantized) -> bool:
 def lower_quantize(b: Builder, op: Operation) -> Tensor:
     op.require_types(DType.FLOAT32)
     dtype = op[2].dtype if op.optional(2) else op.attribute("output_dtype") or DType.UINT8
-    if dtype not in _INTEGERS or op.attribute("precision", 0) not in (0, DType.FLOAT32):
+    precision = op.attribute("precision", 0) or DType.FLOAT32
+    if dtype not in _INTEGERS or precision not in (DType.FLOAT32, DType.FLOAT16):
         raise UnsupportedError("the result's type or the precision is not supported")
     into = _as_declared(b, op)
+    if precision == DType.FLOAT16:
+        steps = compute("div", *(cast(x, DType.FLOAT16) for x in (op[0].expr, into.scale)))
+        return rounded(Tensor(op[0].shape, widened(steps)), into.zero, DType(dtype))
     if (whole := Quantized.behind(op[0])) and whole.values.dtype == dtype and _undoes(into, whole):
         return whole.values
     return rounded(_in_steps(b, op[0], into.scale), into.zero, DType(dtype))
@@ -136,12 +140,12 @@ def lower_dequantize(b: Builder, op: Operation) -> Tensor:
     if op.attribute("output_dtype", 0) not in (0, DType.FLOAT32):
         raise UnsupportedError("the result is not float32")
     x, zero = integers_of(b, op, 0), integers_of(b, op, 2)
-    widened = replace(op, inputs=(x, op[1], zero), packed={})
-    widened.require_types(*_INTEGERS, DType.INT32)
-    real = _as_declared(b, widened).real
+    unpacked = replace(op, inputs=(x, op[1], zero), packed={})
+    unpacked.require_types(*_INTEGERS, DType.INT32)
+    real = _as_declared(b, unpacked).real
     # Fusing it saves nothing: ORT never stores it either.
     b.gain -= storing_cost(real)
-    is_narrow_matrix = real.rank == 2 and widened[0].dtype in BYTES and b.is_constant(real)
+    is_narrow_matrix = real.rank == 2 and unpacked[0].dtype in BYTES and b.is_constant(real)
     if is_narrow_matrix and op.attribute("block_size", 0) in BLOCK_SIZES:
         return _as_weights(b, op, real, zero)
     return real

@@ -62,7 +62,9 @@ def _readable_at(b: Builder, data: Tensor, axis: int, count: Size) -> Tensor:
 
 def gather(b: Builder, data: Tensor, indices: Tensor, axis: int) -> Tensor:
     match data.expr:
-        case Compute(op="cast", children=(Load(shift=None) as stored,)):
+        case Compute(op="cast", children=(Load(shift=None) as stored,)) if (
+            stored.dtype.bits <= data.dtype.bits
+        ):
             # Only the rows that are read are converted, so a narrow table stays narrow.
             rows = gather(b, Tensor(data.shape, stored), indices, axis)
             return Tensor(rows.shape, cast(rows.expr, data.dtype))

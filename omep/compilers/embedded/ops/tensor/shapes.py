@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError
+from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, Reads, normal_axes, operator
@@ -121,10 +121,10 @@ def lower_transpose(b: Builder, op: Operation) -> Tensor:
         raise UnsupportedError("perm is no permutation of the axes")
     x = op[0]
     moved = [axis for axis in order if x.shape[axis] != 1]
-    if moved and moved[-1] != max(moved):
+    others = ([axis for axis in moved if axis != one] for one in moved)
+    if moved and moved[-1] != max(moved) and all(rest != sorted(rest) for rest in others):
         # ORT is fast only at moving one axis. Otherwise it finds each element by itself.
-        others = ([axis for axis in moved if axis != one] for one in moved)
-        b.expect_loss(x, TIE if any(rest == sorted(rest) for rest in others) else -2)
+        b.gain += 2 * storing_cost(x)
     return x.permuted(order)
 
 
