@@ -50,12 +50,13 @@ class Survey:
     counts: Mapping[str, int] = field(default_factory=dict)
     #: The gains if dynamic sizes turn out large, so that sparing ORT's dispatch no longer counts.
     large_gains: Mapping[int, float] = field(default_factory=dict)
+    #: Values whose nodes' gains count on their never being written to memory.
+    unstored: Collection[str] = frozenset()
 
-    def gain(self, nodes: Collection[int]) -> float:
-        """Of these nodes together, at whichever sizes it is less."""
-        typical = self.gains or {}
-        at_sizes = (typical, self.large_gains or typical)
-        return min(sum(gains.get(index, 0.0) for index in nodes) for gains in at_sizes)
+    def gains_at_sizes(self, nodes: Collection[int]) -> list[float]:
+        """Of these nodes together: at typical sizes and, if that is known, at large ones."""
+        known = [self.gains or {}, *[self.large_gains] * bool(self.large_gains)]
+        return [sum(gains.get(index, 0.0) for index in nodes) for gains in known]
 
 
 class Compiler(ABC):

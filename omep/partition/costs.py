@@ -17,6 +17,10 @@ _TENSOR = 1.0
 _ALONE = 3.0
 #: A tensor at a cut is written whole and read back, where fused kernels might have done neither.
 _BYTES_PER_MICROSECOND = 20_000
+#: A cut costs so many times as much where it also takes back the gain of a spared store.
+_UNSTORED = 3
+#: Where the nodes' dynamic sizes are large, a tensor at a cut is at least so many times as large.
+_GROWTH = 64
 #: Only a large gain is worth a cut that rounds.
 _ROUNDING = 200.0
 #: ORT gives these their input's buffer, where a region must copy it.
@@ -51,11 +55,14 @@ def net_gain(links: Links, nodes: Sequence[int], survey: Survey) -> float:
     inputs, outputs = links.boundary(nodes)
     crossing = [name for name in inputs if name in links.producer]
     crossing += [name for name in outputs if name not in links.outputs]
-    traffic = sum(typical_bytes(name, links.graph, survey) for name in crossing)
-    cost = (
-        (_CALL if len(nodes) > 1 else _ALONE)
-        + _TENSOR * len(crossing)
-        + traffic / _BYTES_PER_MICROSECOND
-    )
+    cost = (_CALL if len(nodes) > 1 else _ALONE) + _TENSOR * len(crossing)
     cost += _ROUNDING * cut_would_round(links, crossing, survey)
-    return survey.gain(nodes) - cost
+    traffic = [0.0, 0.0]
+    for name in crossing:
+        time = typical_bytes(name, links.graph, survey) / _BYTES_PER_MICROSECOND
+        time *= _UNSTORED if name in survey.unstored and name in outputs else 1
+        shape = _type_of(name, links.graph, survey).shape
+        is_static = shape is not None and all(isinstance(size, int) for size in shape)
+        traffic = [traffic[0] + time, traffic[1] + time * (1 if is_static else _GROWTH)]
+    gains = survey.gains_at_sizes(nodes)
+    return min(gain - time for gain, time in zip(gains, traffic, strict=False)) - cost

@@ -95,7 +95,7 @@ def _split_nodes(groups: Iterable[Group], places: Sequence[int]) -> list[int]:
 
 def _losers(links: Links, stretch: list[int], survey: Survey, first_try: bool) -> dict[int, str]:
     """Without its slow nodes, the rest of a losing stretch may still win."""
-    slow = [index for index in stretch if survey.gain([index]) < 0]
+    slow = [index for index in stretch if min(survey.gains_at_sizes([index])) < 0]
     if any(links.op_type(index) == "Conv" for index in slow):
         # Each convolution's gain counts on the others to share its layout.
         slow += (index for index in stretch if links.op_type(index) == "Conv")

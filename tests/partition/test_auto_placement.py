@@ -1,5 +1,7 @@
 """What ``placement=auto`` takes and declines, by the embedded compiler's own estimates."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -61,3 +63,21 @@ def test_a_slow_node_is_not_cut_out_where_that_would_round(dtype, is_cut):
     for name in ("Neg", "Abs", "Sqrt", "Floor") * 3:
         result = op(name, result)
     assert bool(placed(result).regions) == is_cut
+
+
+def test_fusing_gains_nothing_where_ort_takes_the_value():
+    value = op("Add", fed((768, 300, 2)), fed((768, 300, 2)))
+    assert not placed(op("Softmax", op("TopK", value, number([1], int), outputs=2)[0])).regions
+
+
+@pytest.mark.parametrize(("dtype", "is_taken"), [(np.float32, False), (np.float16, True)])
+def test_a_pool_of_halves_is_not_left_to_orts_scalar_code(dtype, is_taken):
+    x = dynamic(random(1, 16, 128, 100).astype(dtype))
+    x = replace(x, declared=(1, 16, 128, None))
+    assert bool(placed(op("MaxPool", x, kernel_shape=[4, 3], dilations=[2, 2])).regions) == is_taken
+
+
+@pytest.mark.parametrize(("heads", "is_taken"), [(1, False), (12, True)])
+def test_a_mask_for_each_score_needs_several_heads_to_share_it(heads, is_taken):
+    q, k, v = (fed((2, heads, 256, 48)) for _ in range(3))
+    assert bool(placed(op("Attention", q, k, v, fed((2, 1, 256, 256)))).regions) == is_taken

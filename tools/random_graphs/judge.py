@@ -102,6 +102,15 @@ def _in_float64(case, feed, like):
         return None
 
 
+def _is_as_exact(case, feed, ours, theirs, tolerance):
+    """For one output, so that an operator which the reference lacks spoils only its own."""
+    truth = _in_float64(case, feed, [theirs])
+    if truth is None:
+        return False
+    allowed = 4 * np.nan_to_num(_error(theirs, truth[0]), posinf=0)
+    return _error(ours, truth[0]) <= max(tolerance, allowed)
+
+
 def _gist(error):
     return str(error).partition("Status Message: ")[2].strip()[-200:] or str(error)
 
@@ -141,10 +150,10 @@ def verdict(case, feed, got, wanted, setup):
     elif isinstance(wanted, Exception):
         if has_empty:
             return "only ORT raises, with an empty tensor"
-    elif (truth := _in_float64(case, feed, wanted)) and all(
+    elif all(
         _error(ours, theirs) <= tolerance
-        or _error(ours, exact) <= max(tolerance, 4 * np.nan_to_num(_error(theirs, exact), posinf=0))
-        for ours, theirs, exact in zip(got, wanted, truth, strict=True)
+        or _is_as_exact(case.with_outputs([name]), feed, ours, theirs, tolerance)
+        for name, ours, theirs in zip(case.outputs, got, wanted, strict=True)
     ):
         return "settled by float64"
     blamed = [] if isinstance(got, Exception) and feed == USUAL else [case.seed]

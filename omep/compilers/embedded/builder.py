@@ -58,6 +58,14 @@ def _has_only_bytes(x: Tensor) -> bool:
     return all(node.dtype.bits == 8 for node in (x.expr, *loads(x.expr)))
 
 
+def _is_turned(x: Tensor, axis: int | None) -> bool:
+    """Whether neighbours along the axis lie far apart in an operand of full size."""
+    whole = (load for load in loads(x.expr) if load.axes == x.expr.axes)
+    return axis is not None and any(
+        stride_length(x.at.strides[axis]) > _SHORT_STRIDE for x in whole
+    )
+
+
 def _may_be_ragged(length: Size, lanes: int) -> bool:
     """Whether a row may be just a few vectors, so that combining their lanes is half the work."""
     return sym.highest(length) > lanes and sym.lowest(length) < 4 * lanes
@@ -140,11 +148,9 @@ class Builder:
         if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
             self.expect_loss(value, 1)
-        if (axis := target.innermost_axis()) is not None:
-            whole = (load for load in loads(value.expr) if load.axes == value.expr.axes)
-            if any(stride_length(load.at.strides[axis]) > _SHORT_STRIDE for load in whole):
-                # ORT transposes a matrix as fast.
-                self.expect_loss(value, TIE)
+        if value.is_view or _is_turned(value, target.innermost_axis()):
+            # ORT copies and transposes as fast.
+            self.expect_loss(value, TIE)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):
@@ -164,7 +170,8 @@ class Builder:
         axis = target.innermost_axis()
         if axis is not None and axis != x.innermost_axis():
             widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
-            steps = (_step_along(load, axis, x.shape) for load in widest)
+            matrices = (load for load in loads(x.expr) if len(load.axes) > 1)
+            steps = (_step_along(load, axis, x.shape) for load in (*widest, *matrices))
             if min(filter(None, steps), default=0) > _SHORT_STRIDE:
                 # Compute along the operands' own rows, and then only transpose.
                 x = self.in_memory(x)
@@ -187,6 +194,15 @@ class Builder:
         """
         is_row = [a for a in axes if x.shape[a] != 1] in ([], [x.innermost_axis()])
         return x if is_row or not has_function(x.expr) else self.in_memory(x)
+
+    def with_short_rows_turned(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """A copy with these axes outermost, if rows along them are known to be short."""
+        others = [axis for axis in x.memory_order() if axis not in axes]
+        length = sym.product(x.shape[axis] for axis in axes)
+        is_short = self.target.has_short_rows([*(x.shape[axis] for axis in others), length])
+        if x.innermost_axis() in axes and isinstance(length, int) and is_short != 0:
+            return self.dense(self.in_memory(x), [*axes, *others])
+        return x
 
     def shareable(self, x: Tensor) -> Tensor:
         """A form that is cheap to use again and again.

@@ -56,6 +56,7 @@ class GraphLowering:
         self.values: dict[str, Tensor] = {}
         #: As the builder's gain for the last node, if dynamic sizes turn out large.
         self.large_gain = 0.0
+        self.unstored: set[str] = set()
         self._packed_constants: dict[str, PackedConstant] = {}
         self._inputs = {name: position for position, name in enumerate(graph.inputs)}
         self._weights = {name: position for position, name in enumerate(graph.constants)}
@@ -238,6 +239,8 @@ class GraphLowering:
         if self._is_spared_a_store(name, tensor):
             self.builder.spared[tensor.expr] = storing_cost(tensor)
             self.builder.gain += storing_cost(tensor)
+            if not self.builder.follows_kernel(tensor):
+                self.unstored.add(name)
         return tensor
 
     def _is_spared_a_store(self, name: str, tensor: Tensor) -> bool:

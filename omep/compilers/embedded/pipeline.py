@@ -55,7 +55,7 @@ def survey(graph: Graph, target: Target) -> Survey:
     types = {n: replace(found[n], dtype=graph.types.get(n, found[n]).dtype) for n in made}
     counts = {name: sym.hint(tensor.count) for name, tensor in lowering.values.items()}
     gains = {i: gains[i] for i in gains.keys() - refusals}
-    return Survey(refusals, types, gains, counts, large_gains)
+    return Survey(refusals, types, gains, counts, large_gains, lowering.unstored)
 
 
 def _lacks_kernel(graph: Graph, node: Node) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from omep.graph import symbolic as sym
+from omep.graph.symbolic import Size
 from omep.native.cpu import Cpu
 
 #: What ``omep tune`` may vary. The first value of each is the default.
@@ -88,6 +90,12 @@ class Target:
     def uses_amx(self) -> bool:
         is_able = self.cpu.has_amx and self.has_byte_dots and self.lanes == 16
         return is_able and self.choices.get("amx", "auto") == "auto"
+
+    def has_short_rows(self, shape: Sequence[Size]) -> Size:
+        """Whether reductions along the last axis are best done with one row to a lane."""
+        *rows, length = shape
+        is_short = sym.less(1, length) * sym.less(length, self.lanes * 3 // 4 + 1)
+        return is_short * sym.less(2 * self.lanes, sym.product(rows))
 
     def useful_choices(self) -> Mapping[str, tuple[str, ...]]:
         """Those that make a difference on this CPU."""

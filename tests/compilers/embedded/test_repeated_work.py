@@ -56,3 +56,10 @@ def test_a_joined_output_is_transposed_only_in_part():
     result = op("Concat", turned, fed((50, 64), (70, 64)), axis=1)
     assert calls([result], "transpose") == 1
     check([result])
+
+
+def test_a_reduction_is_not_repeated_for_each_copy_that_expand_makes():
+    largest = op("ReduceMax", fed((1, 32, 384), (7, 32, 384)), int64(2))
+    result = op("Expand", largest, op("Concat", fed(int64(7)), int64(1, 2), axis=0))
+    assert "reduce_" not in printed([result]).splitlines()[-1]
+    check([result])

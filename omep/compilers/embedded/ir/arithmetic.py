@@ -57,7 +57,7 @@ _FUNCTION_COSTS = {
     **dict.fromkeys(("tan", "sinh", "cosh", "asinh", "acosh", "atanh", "pow"), 40),
 }
 #: Those that have a form for float64, which takes about three times as long.
-_FLOAT64_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "tanh", "sin", "cos"})
+_FLOAT64_FUNCTIONS = frozenset({"exp", "exp_nonpositive", "log", "tanh", "sin", "cos", "fmod"})
 _LIBM_COST = 150
 #: Any other operation costs 1.
 _COSTS = {"div": 4, "sqrt": 6, "quotient": 60, "remainder": 60}

@@ -11,11 +11,12 @@ from omep.compilers.embedded.passes.epilogues import fuse_epilogues
 from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.in_place import update_in_place
 from omep.compilers.embedded.passes.liveness import remove_dead_steps
-from omep.compilers.embedded.passes.loops import call_transposes, expand_softmax, shape_loops
+from omep.compilers.embedded.passes.loops import call_transposes, shape_loops
 from omep.compilers.embedded.passes.padding import skip_padding
 from omep.compilers.embedded.passes.preparation import split_off_preparation
 from omep.compilers.embedded.passes.selection import select_kernels
 from omep.compilers.embedded.passes.short_rows import fill_short_rows
+from omep.compilers.embedded.passes.softmax import expand_softmax
 from omep.compilers.embedded.target import Target
 
 PASSES: tuple[Callable[[Program, Target], None], ...] = (

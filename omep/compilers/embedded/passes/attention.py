@@ -70,6 +70,8 @@ class _Fusion:
         if (
             softmax is None
             or softmax.value.expr.has_reduce
+            # The kernel is made for many keys.
+            or second.a.shape[-1] == 1
             or second.b.values.buffer is second.a.buffer
         ):
             return

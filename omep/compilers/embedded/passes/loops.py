@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-from omep.compilers.embedded.ir.arithmetic import compute, cost, own_cost
+from omep.compilers.embedded.ir.arithmetic import cost, own_cost
 from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Reduce, loads, rewrite, walk
-from omep.compilers.embedded.ir.steps import Loop, Program, Softmax, Step
+from omep.compilers.embedded.ir.steps import Loop, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
 from omep.compilers.embedded.target import Target
@@ -27,21 +27,6 @@ _FEW_STREAMS = 8
 _FEW_ELEMENTS = 4096
 #: Arithmetic that costs this much takes longer than one more pass over memory.
 _COSTLY = 8
-
-
-def expand_softmax(program: Program, target: Target) -> None:
-    replacements: dict[Step, list[Step]] = {}
-    for step in program.steps:
-        if isinstance(step, Softmax):
-            x, steps = step.value, []
-            if x.reduces_along(x.rank - 1):
-                x = empty(x.dtype, x.shape)
-                steps.append(Loop(x, step.value))
-            # A NaN needs no say in the maximum, for it spoils the sum.
-            powers = x.map("sub", x.reduced("max_number", -1).expr).map("exp_nonpositive")
-            scale = compute("div", 1, powers.reduced("add", -1).expr)
-            replacements[step] = [*steps, Loop(step.target, powers.map("mul", scale))]
-    program.replace(replacements)
 
 
 def shape_loops(program: Program, target: Target) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.builder import Builder, storing_cost
 from omep.compilers.embedded.ir.attention import Attention
 from omep.compilers.embedded.ir.calls import Epilogue, Out
-from omep.compilers.embedded.ir.expr import Expr, Load, rewrite
+from omep.compilers.embedded.ir.expr import Expr, Load, loads, rewrite
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.update import Update
 from omep.compilers.embedded.kernels.attention.calls import (
@@ -23,6 +23,7 @@ from omep.graph.symbolic import Size
 
 #: Microseconds saved on a multiply-add.
 _GAIN = 4e-6
+_MASK_PASSES = 2
 
 
 def fits_kernel(*head_sizes: Size) -> bool:
@@ -66,6 +67,15 @@ def _across_queries(b: Builder, score_mod: Tensor) -> Epilogue:
         return None
 
     return Epilogue.of(Tensor(turned.shape, rewrite(turned.expr, along_queries)))
+
+
+def _gain(b: Builder, step: Attention) -> float:
+    """A mask with a value for each score is copied and transposed, which few heads cannot repay."""
+    gain = sym.hint(step.multiplications) * _GAIN
+    if mod := step.score_mod:
+        masks = (mod.part(x) for x in loads(mod.expr) if x.axes >= {mod.rank - 2, mod.rank - 1})
+        gain -= _MASK_PASSES * sum(storing_cost(x) for x in masks if not b.is_constant(x))
+    return gain
 
 
 def _fused(b: Builder, step: Attention) -> None:
@@ -135,7 +145,7 @@ ROWS = (
         b=SOURCES,
         applies=lambda b, step: fits_kernel(step.q.shape[-1], step.v.shape[-1]),
         emit=_fused,
-        gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
+        gain=_gain,
     ),
     Kernel(
         "unfused attention",

@@ -302,9 +302,10 @@ def ort_conv_transpose_cycles(target: Target, terms: Size, channels: int) -> flo
     return sym.hint(terms) * (channels / target.lanes * 0.53 + 0.8)
 
 
-def ort_pool_cycles(target: Target, windows: Windows, rank: int) -> float:
-    # It has vector code only for two axes.
-    lanes = target.lanes if rank == 2 else 1.5
+def ort_pool_cycles(target: Target, windows: Windows, rank: int, is_half: bool) -> float:
+    # It has vector code only for two axes. For half floats it finds that code only if it is also
+    # left a node with half weights, so declining such a pool may make it many times slower.
+    lanes = 0.25 if is_half else target.lanes if rank == 2 else 1.5
     *rows, width = map(sym.hint, (windows.images.shape[3], *windows.for_gains().positions))
     return math.prod(rows) * (width * (windows.taps * 0.8 + 4) / lanes + 15)
 

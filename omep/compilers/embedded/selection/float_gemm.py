@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from omep.compilers.embedded.builder import Builder
@@ -24,8 +25,10 @@ from omep.compilers.embedded.selection.packing import (
 from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 
-#: Microseconds saved on a multiply-add, and on a row of a narrow matmul.
-_GAIN, _ROW_GAIN = 1e-6, 2e-3
+#: Microseconds saved on a multiply-add.
+_GAIN = 1e-6
+#: In a narrow matmul: saved on a row, times the lanes; and saved or lost on each term of a row.
+_ROW_GAIN, _TERM_GAIN, _TERM_LOSS = 1e-2, 5e-5, 1e-5
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
 _MANY_ROWS, _SHORT_DOT = 64, 32
@@ -53,8 +56,10 @@ def _unpacked_gain(b: Builder, step: MatMul) -> float:
 
 
 def _narrow_gain(b: Builder, step: MatMul) -> float:
-    """It saves on each row, and with a long K only ties."""
-    return sym.hint(sym.product(step.target.shape[:-1])) * _ROW_GAIN
+    """It saves on each row, and on each term if it takes two at once. Otherwise those only tie."""
+    *rows, columns = map(sym.hint, step.target.shape)
+    per_term = _TERM_GAIN if 2 * columns <= b.target.lanes else -_TERM_LOSS
+    return math.prod(rows) * (_ROW_GAIN / b.target.lanes + sym.hint(step.a.shape[-1]) * per_term)
 
 
 def _is_worth_packing(b: Builder, step: MatMul) -> bool:
@@ -93,9 +98,23 @@ def _is_narrow(b: Builder, step: MatMul) -> bool:
     )
 
 
+def _in_pairs(b: Builder, matrix: Tensor) -> Tensor:
+    """A vector for each two rows, which holds both elements of each column side by side."""
+    (k, n), half = matrix.shape, b.target.lanes // 2
+    pairs = sym.ceildiv(k, 2)
+    padded = b.padded(matrix, [(0, 2 * pairs - k), (0, half - n)])
+    return b.dense(padded.restrided((1, pairs, half, 2), lambda _: (0, 2 * half, 1, half)))
+
+
 def _narrow(b: Builder, step: MatMul) -> None:
-    width = sym.hint(sym.ceildiv(step.target.shape[-1], b.target.lanes)) * b.target.lanes
-    _emit(b, _packed_gemm(b, step, "gemm/narrow_gemm.c", panel=width))
+    matrix, lanes = shared_matrix(step), b.target.lanes
+    assert matrix is not None
+    k, n = matrix.shape[0], sym.hint(matrix.shape[1])
+    packed = (
+        b.once(_in_pairs, matrix) if 2 * n <= lanes else packed_panels(b, matrix, n + -n % lanes)
+    )
+    gemm = Gemm.packed("gemm/narrow_gemm.c", step.target, as_rows(b, step.a, step.target), packed)
+    _emit(b, replace(gemm, k=k))
 
 
 def _in_float64(b: Builder, step: MatMul) -> None:

@@ -42,6 +42,8 @@ _BYTES = (DType.UINT8, DType.INT8)
 _GAIN, _LOSS = 3e-7, 3e-5
 #: Microseconds lost on a row, and on a multiply-add, where the tiles are no better than ORT's.
 _ROW_LOSS, _TIE_LOSS = 1e-2, 2e-6
+#: The same on a byte of weights that is packed in each run.
+_PACKING_LOSS = 2e-4
 _NARROW = 32
 #: A smaller matrix does not repay the measuring of each row.
 _LEAST_BOUNDED_SIDE = 128
@@ -67,7 +69,15 @@ def _gain(b: Builder, step: MatMul) -> float:
     is_narrow = sym.lowest(columns) <= _NARROW
     if isinstance(step, ConvMatMul) or (b.is_constant(step.b.values) and not is_narrow):
         return gain
-    return min(gain, 0) - sym.hint(rows) * _ROW_LOSS - sym.hint(step.multiplications) * _TIE_LOSS
+    packing = (
+        sym.hint(step.a.shape[-1] * columns) * _PACKING_LOSS * (not b.is_constant(step.b.values))
+    )
+    return (
+        min(gain, 0)
+        - packing
+        - sym.hint(rows) * _ROW_LOSS
+        - sym.hint(step.multiplications) * _TIE_LOSS
+    )
 
 
 def _zero(zero: Tensor | None) -> Expr:

@@ -11,8 +11,8 @@ from omep.compilers.embedded.selection.packing import as_rows
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
-#: With a smaller K and N than this, a matmul is over before a kernel has begun.
-_TINY = 8
+#: With a smaller K and N than this, and few rows, a matmul is over before a kernel has begun.
+_TINY, _FEW_ROWS = 8, 16
 #: With no larger a K than this, writing the results is all the work.
 _THIN = 3
 _SHORT_DOT = 16
@@ -23,14 +23,11 @@ _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT
 
 def _is_tiny(b: Builder, step: MatMul) -> bool:
     k, n = step.b.values.shape[-2:]
-    is_thin = sym.highest(k) <= _THIN and sym.hint(n) >= 2 * b.target.lanes
+    is_thin = sym.highest(k) <= _THIN and sym.lowest(n) >= 2 * b.target.lanes
     # The lanes then run down the rows, which beats summing each row across them.
     is_column = n == 1 and sym.highest(k) <= _SHORT_DOT
-    return (
-        isinstance(k, int)
-        and k > 0
-        and (is_thin or is_column or (k <= _TINY and sym.highest(n) < _TINY))
-    )
+    is_small = sym.highest(n) < _TINY and sym.highest(step.target.shape[-2]) <= _FEW_ROWS
+    return isinstance(k, int) and k > 0 and (is_thin or is_column or (k <= _TINY and is_small))
 
 
 def unrolled(b: Builder, step: MatMul) -> Tensor:

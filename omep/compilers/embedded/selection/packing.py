@@ -75,7 +75,7 @@ def _spare(b: Builder, depth: Size, bits: int) -> Size:
 def rows_of_words(b: Builder, a: Tensor) -> Tensor:
     """A narrow A as a dense matrix, with zeros that fill up each row's last step."""
     a = b.padded(a, [*[(0, 0)] * (a.rank - 1), (0, _spare(b, a.shape[-1], a.dtype.bits))])
-    return b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1]))
+    return b.dense(b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1])))
 
 
 def joined_in_words(values: Tensor, bits: int) -> Tensor:

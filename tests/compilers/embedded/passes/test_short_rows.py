@@ -1,7 +1,7 @@
 """Loops whose rows are shorter than a vector, when compiling or only at run time."""
 
-from tests.compilers.embedded.expressions import calls, check, dynamic, fed, op, printed
-from tests.support import int64
+from tests.compilers.embedded.expressions import calls, check, dynamic, fed, number, op, printed
+from tests.support import int64, random
 
 WIDTHS = [0, 1, 2, 3, 5, 6, 7, 8, 11, 12, 33]
 
@@ -50,3 +50,33 @@ def test_rows_of_one_element_run_down_the_column(machine):
     results = [op("Softmax", x), op("Sub", x, op("ReduceMax", x, int64(-1))), op("Mul", x, scale)]
     assert printed(results[:1]).splitlines()[-1].count("reduce_") == 0
     check(results, machine=machine)
+
+
+def test_short_rows_are_normalised_with_one_row_to_a_lane(machine):
+    results = [op("Softmax", dynamic(*((41, n) for n in WIDTHS[1:]), (3, 5), (0, 5)))]
+    for n in (2, 3):
+        x = fed((3, 41, n), (1, 2, n), (0, 41, n))
+        normalised = [op(name, x) for name in ("Softmax", "LogSoftmax", "LpNormalization")]
+        normalised += [
+            op(name, x, random(n), epsilon=0.1)
+            for name in ("LayerNormalization", "RMSNormalization")
+        ]
+        assert all(calls([result], "transpose") == 2 for result in normalised)
+        results += normalised
+    assert calls([op("Softmax", fed((41, 40)))], "transpose") == 0
+    check(results, machine=machine)
+
+
+def test_tile_copies_long_runs_once_the_inner_axis_is_repeated():
+    result = op("Tile", fed((50, 30, 2)), int64(4, 1, 3))
+    assert "over [4, 9000]" in printed([result])
+    check([result, op("Tile", op("Neg", dynamic((5, 1, 2), (0, 3, 1))), int64(2, 3, 2))])
+
+
+def test_an_image_of_few_channels_is_transposed_before_it_grows():
+    planes = op("Transpose", dynamic((1, 20, 30, 3), (2, 5, 4, 17)), perm=[0, 3, 1, 2])
+    result = op("Resize", planes, None, number([1, 1, 2, 1.5]))
+    text = printed([result])
+    assert text.count("call transpose") == 1
+    assert "from = in0" in text
+    check([result])

@@ -9,7 +9,7 @@ INLINE void multiply_tile(const omep_operands *in, int64_t rows, int64_t columns
                           int vectors) {
   const float *a[MOST_ROWS];
   UNROLL for (int row = 0; row < height; row++) {
-    a[row] = in->a + min_size(row, rows - 1) * in->lda;
+    a[row] = in->a + (rows >= height ? row : min_size(row, rows - 1)) * in->lda;
     KEEP_IN_REGISTER(a[row]);
   }
   vf32 sums[MOST_ROWS][NARROW_VECTORS] = {0};
@@ -61,6 +61,51 @@ void omep_narrow_microkernel(const omep_operands *in, int64_t rows, int64_t colu
   else multiply_tiles(*in, rows, columns, 3);
 }
 
+typedef double vtwos __attribute__((ext_vector_type(LANES / 2)));
+
+/* For at most half a vector of columns, a step takes two terms of each, in neighbouring lanes. */
+INLINE void multiply_pairs(const omep_operands *in, int64_t rows, int64_t columns) {
+  const float *a[MOST_ROWS], *b = in->b;
+  UNROLL for (int row = 0; row < MOST_ROWS; row++) {
+    a[row] = in->a + (rows >= MOST_ROWS ? row : min_size(row, rows - 1)) * in->lda;
+    KEEP_IN_REGISTER(a[row]);
+  }
+  vf32 sums[MOST_ROWS] = {0};
+  int64_t k = 0;
+  ROLLED for (; k + 2 <= in->k; k += 2, b += LANES) {
+    UNROLL for (int row = 0; row < MOST_ROWS; row++) {
+      double two;
+      __builtin_memcpy(&two, a[row] + k, sizeof two);
+      sums[row] += (vf32)(vtwos)two * load_f32(b, LANES);
+    }
+  }
+  if (k < in->k) {
+    UNROLL for (int row = 0; row < MOST_ROWS; row++) {
+      sums[row] += (lane_numbers() % 2 ? 0.f : (vf32)a[row][k]) * load_f32(b, LANES);
+    }
+  }
+  const bool may_overrun = in->ldc == columns * WORD && (rows - MOST_ROWS) * columns >= LANES / 2;
+  UNROLL for (int row = 0; row < MOST_ROWS; row += 2) {
+    vf32 even, odd;
+    even.lo = sums[row].even, even.hi = sums[row + 1].even;
+    odd.lo = sums[row].odd, odd.hi = sums[row + 1].odd;
+    PIN(even);
+    vf32 totals = even + odd;
+    UNROLL for (int i = row; i < row + 2; i++, totals.lo = totals.hi) {
+      if (may_overrun) __builtin_memcpy(in->c + i * in->ldc, &totals, sizeof totals / 2);
+      else if (i < rows) store_f32(in->c + i * in->ldc, columns, totals);
+    }
+  }
+}
+
+static void multiply_in_pairs(omep_operands in, int64_t rows, int64_t columns) {
+  ROLLED for (; rows >= MOST_ROWS; rows -= MOST_ROWS) {
+    multiply_pairs(&in, rows, columns);
+    in.a += MOST_ROWS * in.lda, in.c += MOST_ROWS * in.ldc;
+  }
+  if (rows) multiply_pairs(&in, rows, columns);
+}
+
 static void multiply_block(const void *context, int64_t unit) {
   const omep_gemm_plan *plan = context;
   const omep_gemm_args *g = plan->gemm;
@@ -69,7 +114,8 @@ static void multiply_block(const void *context, int64_t unit) {
   for (int64_t row = 0; row < block.rows; row += 2 * NARROW_ROWS) {
     const int64_t rows = min_size(2 * NARROW_ROWS, block.rows - row);
     in.a = block.a + row * g->lda, in.c = block.c + row * g->ldc;
-    omep_narrow_microkernel(&in, rows, g->n);
+    if (2 * g->n <= LANES) multiply_in_pairs(in, rows, g->n);
+    else omep_narrow_microkernel(&in, rows, g->n);
     omep_finish(&g->epilogue, in.c, g->ldc / WORD, block.row + row, rows, 0, g->n);
   }
 }

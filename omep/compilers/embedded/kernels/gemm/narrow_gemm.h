@@ -9,7 +9,8 @@
 /* So many rows at a time keep their results in the L1 cache for the epilogue. */
 #define NARROW_ROWS 48
 
-/* B is packed as one panel of as many whole vectors as N needs, and at most NARROW_VECTORS. */
+/* B is packed as one panel of as many whole vectors as N needs, and at most NARROW_VECTORS. If N
+ * is at most half a vector, each vector holds two rows instead, with their elements alternating. */
 int omep_narrow_gemm(omep_runtime *rt, const omep_gemm_args *args);
 
 /* Multiplies so many rows of A by one panel, whose rows are `in->b_panel` bytes apart. */

@@ -69,6 +69,18 @@ INLINE vf32 fmod_f32(vf32 x, vf32 y) {
   return fmod_f32_by_libm(x, y, CONVERT(is_hard, vmask), __builtin_elementwise_copysign(rest, x));
 }
 
+DEFINE_LIBM_FALLBACK(fmod_f64, f64, __builtin_fmod(x, y))
+
+/* The rounded quotient may be one too large. Either way the fused step is exact. */
+INLINE vf64 fmod_f64(vf64 x, vf64 y) {
+  const vf64 size = __builtin_elementwise_abs(x), period = __builtin_elementwise_abs(y);
+  const vf64 quotient = __builtin_elementwise_trunc(size / period);
+  const vf64 rest = __builtin_elementwise_fma(-quotient, period, size);
+  const vf64 result = __builtin_elementwise_copysign(rest < 0. ? rest + period : rest, x);
+  const vi64 is_hard = (quotient >= 0x1p52) | (period == (double)INFINITY);
+  return fmod_f64_by_libm(x, y, CONVERT(is_hard, vmask), result);
+}
+
 /* pi / 2 in two parts. */
 #define RIGHT_ANGLE 1.57079637f
 #define RIGHT_ANGLE_LOW -4.37113883e-8f

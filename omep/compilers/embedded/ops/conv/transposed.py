@@ -104,6 +104,8 @@ def _all_phases_at_once(
     weights = b.reshape(weights.permuted([3, 5, 0, 1, 2, 4]), (1, count, channels, high, wide))
     bias = bias and b.reshape(bias.broadcast_to((y.stride * x.stride, columns)), (count,))
     step = conv_step(Windows(images, *slides), weights, bias)
+    if y.stride == x.stride == 1:
+        return sliding.emit_windows(b, step)
     sliding.emit_layer(b, step)
 
     # A row of one phase along y holds a row of the result.

@@ -29,6 +29,9 @@ def lower_trilu(b: Builder, op: Operation) -> Tensor:
     offsets = [0] if given is None else b.sizes(given)
     if len(offsets) != 1:
         raise UnsupportedError("k is not one number")
+    if x.rank and sym.highest(x.shape[-1]) < b.target.lanes:
+        # The vectors are part empty, where ORT copies the whole tensor at once.
+        b.expect_loss(x, 1)
     sides = from_size(offsets[0]), diagonal_number(x.shape)
     is_kept = compute("less_equal", *(sides if op.attribute("upper", 1) else sides[::-1]))
     return Tensor(x.shape, compute("where", is_kept, x.expr, 0))

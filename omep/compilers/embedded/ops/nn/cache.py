@@ -54,7 +54,7 @@ def lower_tensor_scatter(b: Builder, op: Operation) -> Tensor:
         return b.reshape(x, (shape[0], heads, x.shape[axis], size))
 
     # ORT copies as fast, and takes less time to start on each head.
-    b.expect_loss(cache, TIE)
+    b.expect_loss(new, TIE)
     b.gain -= sym.hint(sym.product(shape[:axis])) * _HEAD_LOSS
     result, new = empty(cache.dtype, cache.shape), new.restrided(shape, lambda strides: strides)
     if 0 not in result.shape:

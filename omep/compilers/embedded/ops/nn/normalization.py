@@ -25,7 +25,7 @@ def softmax(b: Builder, x: Tensor, axes: Sequence[int], *, log: bool = False) ->
         return result
     if log:
         b.expect_loss(x, TIE)
-    x = b.in_memory(x)
+    x = b.in_memory(b.with_short_rows_turned(x, axes))
     lowered = x.map("sub", b.reduce("max_number", x, axes).expr)
     powers = lowered.map("exp_nonpositive")
     if not (log and x.innermost_axis() in axes):
@@ -60,6 +60,8 @@ def _normalized_rows(b: Builder, op: Operation) -> tuple[Tensor, range]:
     """The input and its trailing axes. One that lies across them is first transposed."""
     x = op[0]
     axes = range(op.axis(x.rank, -1), x.rank)
+    if (turned := b.with_short_rows_turned(x, axes)) is not x:
+        return turned, axes
     return b.for_passes(x, axes) if x.innermost_axis() in (None, *axes) else b.dense(x), axes
 
 
@@ -89,6 +91,7 @@ def lower_lp_norm(b: Builder, op: Operation) -> Tensor:
     x, axes, power = op[0], [op.axis(op[0].rank, -1)], op.attribute("p", 2)
     if power not in (1, 2):
         raise UnsupportedError("p is neither 1 nor 2")
+    x = b.with_short_rows_turned(x, axes)
     if x.innermost_axis() in axes and sym.lowest(x.shape[axes[0]]) < 2 * b.target.lanes:
         # Each row waits for its root and its division.
         b.expect_loss(x, 2)

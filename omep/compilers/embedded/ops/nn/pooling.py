@@ -10,7 +10,7 @@ import numpy as np
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
-from omep.compilers.embedded.ir.expr import Const
+from omep.compilers.embedded.ir.expr import Const, loads
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ir.windows import Pool, Slide, Windows
 from omep.compilers.embedded.ops.conv import sliding
@@ -20,7 +20,7 @@ from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.compilers.embedded.selection.conv_costs import microseconds, ort_pool_cycles
 from omep.compilers.embedded.selection.window_rows import padded_windows, taps_of
 from omep.graph import symbolic as sym
-from omep.graph.model import DType
+from omep.graph.model import HALVES, DType
 from omep.graph.symbolic import Size
 
 #: A maximum of bytes is one expression, with a load for each tap.
@@ -133,7 +133,8 @@ def lower_pool(b: Builder, op: Operation) -> Tensor:
     target = empty(x.dtype, (*windows.positions, x.shape[1]))
     step = Pool(target, windows, "max" if op.type == "MaxPool" else "add")
     result = sliding.from_images(sliding.emit_windows(b, step), rank)
-    b.gain += microseconds(ort_pool_cycles(b.target, windows, rank))
+    is_half = any(load.dtype in HALVES for load in loads(x.expr))
+    b.gain += microseconds(ort_pool_cycles(b.target, windows, rank, is_half))
     if op.type == "MaxPool":
         return result
 

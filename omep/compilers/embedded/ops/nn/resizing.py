@@ -143,6 +143,10 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
     if mode == "linear" and (x.rank not in (2, 3, 4) or len(stretches) > 2):
         raise UnsupportedError("linear interpolation is supported along two axes")
     inner = x.innermost_axis()
+    if inner is not None and inner not in stretches and sym.lowest(x.shape[inner]) < b.target.lanes:
+        # Its pixels may be too short to fill a vector.
+        x = b.dense(x)
+        inner = x.innermost_axis()
     groups, per_element = [stretches], 3.0 if mode == "linear" else 0.5
     if inner in stretches:
         # Along the lanes, pixels are fetched one by one. So that is done when there are fewest.
@@ -152,8 +156,8 @@ def lower_resize(b: Builder, op: Operation) -> Tensor:
         groups = [before, {inner: stretches[inner]}, after]
         # Only interpolating along whole rows afterwards makes up for that.
         per_element = 1.0 if mode == "linear" and after else -1.0
-    elif inner is not None and sym.highest(x.shape[inner]) < b.target.lanes:
-        # The vectors are part empty, and the result will have to be transposed.
+    elif inner is not None and sym.lowest(x.shape[inner]) < b.target.lanes:
+        # The vectors may be part empty, and the result will have to be transposed.
         per_element = -1.0
     for group in filter(None, groups):
         x = _resized(b, op, b.in_memory(x), group)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
-from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size
+from omep.compilers.embedded.ir.arithmetic import cast, compute, constant, from_size, has_function
 from omep.compilers.embedded.ir.tensor import Tensor, empty, position
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, Reads, normal_axes, operator
 from omep.graph import symbolic as sym
@@ -131,7 +131,8 @@ def lower_transpose(b: Builder, op: Operation) -> Tensor:
 @operator("Expand", accepts=HALVES)
 def lower_expand(b: Builder, op: Operation) -> Tensor:
     shape = b.broadcast_shape(op[0].shape, b.require_shape(b.sizes(op[1])))
-    return op[0].broadcast_to(b.require_shape(shape))
+    is_costly = op[0].expr.has_reduce or has_function(op[0].expr)
+    return (b.in_memory(op[0]) if is_costly else op[0]).broadcast_to(b.require_shape(shape))
 
 
 @operator("ConstantOfShape")

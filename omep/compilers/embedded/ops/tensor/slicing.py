@@ -138,6 +138,10 @@ def lower_tile(b: Builder, op: Operation) -> Tensor:
     if len(repeats) != x.rank:
         raise UnsupportedError("there is not one count for each axis")
     pairs = b.require_shape([size for pair in zip(repeats, x.shape, strict=True) for size in pair])
-    spread = x.permuted([part for axis in range(x.rank) for part in (None, axis)])
-    shape = [pairs[2 * axis] * pairs[2 * axis + 1] for axis in range(x.rank)]
-    return b.reshape(spread.broadcast_to(pairs), shape)
+    # From the inside out, so that the later copies are of long runs.
+    for axis in reversed(range(x.rank)):
+        if (count := pairs[2 * axis]) != 1:
+            x = b.in_memory(x).permuted([*range(axis), None, *range(axis, x.rank)])
+            shape = (*x.shape[:axis], count * x.shape[axis + 1], *x.shape[axis + 2 :])
+            x = b.reshape(x.broadcast_to(replaced(x.shape, axis, count)), shape)
+    return x

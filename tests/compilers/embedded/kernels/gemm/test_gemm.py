@@ -68,7 +68,7 @@ def test_packed_weights(machine):
 
 def test_narrow_layers_on_many_rows(machine):
     results = []
-    for k, n in [(9, 2), (3, 8), (9, 7), (30, 12), (5, 17), (700, 24)]:
+    for k, n in [(9, 2), (12, 4), (33, 4), (3, 8), (9, 7), (30, 12), (5, 17), (700, 24)]:
         a = fed(*((m, k) for m in (1, 8, 9, 10, 96, 97, 803)))
         results += [
             op("MatMul", a, random(k, n)),

@@ -1,6 +1,6 @@
 """How a MatMul's operands are laid out. The kernels have tests of their own."""
 
-from tests.compilers.embedded.expressions import check, fed, op, printed
+from tests.compilers.embedded.expressions import Model, check, fed, number, on_this_cpu, op, printed
 
 
 def test_tiny_matrices_that_may_share_their_right_side_lie_together():
@@ -9,3 +9,10 @@ def test_tiny_matrices_that_may_share_their_right_side_lie_together():
     assert "a_batch = [48] by [264]" in printed([shared])
     assert "a = in0[" in printed([own])
     check([shared, own])
+
+
+def test_an_integer_matmul_of_no_terms_gives_zeros():
+    rows = fed(np.zeros((5, 0), np.uint8), np.zeros((2, 0), np.uint8))
+    whole = Model([op("MatMulInteger", rows, np.zeros((0, 96), np.int8), number(3, np.uint8))])
+    (got,) = on_this_cpu(whole.proto).run(None, next(whole.feeds()))
+    np.testing.assert_array_equal(got, np.zeros((5, 96), np.int32), strict=True)

@@ -92,6 +92,19 @@ def test_powers_and_remainders(machine):
         _assert_within(got, np.power, (x, np.full_like(x, constant)), 2, "Pow")
 
 
+def test_remainders_of_float64_are_exact(machine):
+    edges = np.array([0, 5e-324, 0.1, 1, 3, 2.0**52 - 1, 2.0**53, 1e308, INF, NAN])
+    sizes, periods = (grid.ravel() for grid in np.meshgrid(*[np.append(edges, -edges)] * 2))
+    samples, steps = _samples(np.float64), np.linspace(0.001, 7, 2000)
+    # Just under a multiple, the quotient rounds up to a whole number.
+    multiples = np.nextafter(steps * np.round(np.geomspace(1, 2.0**54, 2000)), 0)
+    x = np.concatenate([sizes, samples, multiples, -multiples])
+    y = np.concatenate([periods, samples[::-1], steps, steps])
+    whole = Model([op("Mod", dynamic(x), dynamic(y), fmod=1)])
+    (got,) = machine(whole.proto).run(None, *whole.feeds())
+    _assert_within(got, np.fmod, (x, y), 0, "Mod")
+
+
 def gelu_spellings(x):
     half, one = number(0.5), number(1)
     divided = op("Add", op("Erf", op("Div", x, number(math.sqrt(2)))), one)
