@@ -1,5 +1,7 @@
 """How a MatMul's operands are laid out. The kernels have tests of their own."""
 
+import numpy as np
+
 from tests.compilers.embedded.expressions import Model, check, fed, number, on_this_cpu, op, printed
 
 
