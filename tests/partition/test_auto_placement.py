@@ -26,9 +26,13 @@ def test_auto_takes_one_column_of_a_large_value():
     assert calls([result], "run_loop") == 2
 
 
-def placed(*results):
+def surveyed(*results):
     graph = from_model(onnx.shape_inference.infer_shapes(Model(results).proto))
-    found = survey(graph, Target.for_cpu(named_cpu("avx2"), {}))
+    return graph, survey(graph, Target.for_cpu(named_cpu("avx2"), {}))
+
+
+def placed(*results):
+    graph, found = surveyed(*results)
     return partition(Links(graph), found, parse_options({}))
 
 
@@ -81,3 +85,25 @@ def test_a_pool_of_halves_is_not_left_to_orts_scalar_code(dtype, is_taken):
 def test_a_mask_for_each_score_needs_several_heads_to_share_it(heads, is_taken):
     q, k, v = (fed((2, heads, 256, 48)) for _ in range(3))
     assert bool(placed(op("Attention", q, k, v, fed((2, 1, 256, 256)))).regions) == is_taken
+
+
+def test_a_mask_from_an_input_does_not_make_a_first_layer():
+    def last_gain(mask):
+        x = op("Conv", fed((1, 192, 100)), random(192, 192, 1))
+        _, found = surveyed(op("Conv", op("Mul", x, mask), random(192, 192, 3), pads=[1, 1]))
+        return found.gains[2]
+
+    assert last_gain(fed((1, 1, 100))) == last_gain(random(1, 1, 100))
+
+
+def test_a_shallow_layer_stays_planar_unless_another_follows():
+    layer = op("Conv", fed((2, 2, 500), (2, 2, 7)), random(256, 2, 1))
+    assert calls([layer], "planar_conv") == 1
+    assert calls([op("Conv", layer, random(256, 256, 3))], "planar_conv") == 0
+
+
+def test_a_slice_whose_typical_size_is_0_still_counts_as_a_copy():
+    x = replace(dynamic((5, 112, 112, 1)), declared=(None, None, None, 1))
+    starts = op("Concat", number([-1], int), op("Neg", fed(number([0], int))), axis=0)
+    ends, axes, steps = (number(pair, int) for pair in ([-(2**63), 2], [2, 3], [-1, 1]))
+    assert not placed(op("Slice", x, starts, ends, axes, steps)).regions

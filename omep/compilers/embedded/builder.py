@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,9 @@ class UnsupportedError(Exception):
 
 def storing_cost(x: Tensor) -> float:
     """Microseconds to write a tensor and read it back, at typical sizes."""
-    return sym.hint(x.count) * x.dtype.numpy.itemsize * 1e-4
+    # A size that a run computes may come out as 0 from typical ones, but it seldom is.
+    sizes = (size if isinstance(size, int) else max(sym.hint(size), 1) for size in x.shape)
+    return math.prod(sizes) * x.dtype.numpy.itemsize * 1e-4
 
 
 def _has_only_bytes(x: Tensor) -> bool:
@@ -91,6 +94,8 @@ class Builder:
         self.op_type = ""
         #: Microseconds that the node being lowered should save over ORT. Lowerings add to it.
         self.gain = 0.0
+        #: While a convolution or a pool is lowered: whether another one comes after it.
+        self.has_later_layers = False
         #: What a Reshape divided by, to find its -1.
         self.divisors: list[Size] = []
         #: For the result of a broadcast, the size that later operators require it to be.

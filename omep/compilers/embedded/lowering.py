@@ -83,6 +83,7 @@ class GraphLowering:
             raise UnsupportedError(f"opset {opset} is outside {OLDEST_OPSET} to {NEWEST_OPSET}")
         operation = self._operation(node, opset, entry)
         b.op_type, b.gain = node.op_type, _NODE_COST
+        b.has_later_layers = node is not self.graph.nodes[self._last_layer]
         lowered = entry.lower(b, operation)
         results = [lowered] if isinstance(lowered, Tensor) else list(lowered)
         results += [None] * (len(node.outputs) - len(results))

@@ -63,3 +63,26 @@ def test_a_reduction_is_not_repeated_for_each_copy_that_expand_makes():
     result = op("Expand", largest, op("Concat", fed(int64(7)), int64(1, 2), axis=0))
     assert "reduce_" not in printed([result]).splitlines()[-1]
     check([result])
+
+
+def test_a_function_with_one_value_for_each_short_row_has_a_loop_of_its_own():
+    def outer(columns):
+        return op("Einsum", op("Atan", fed((300,))), fed((columns,)), equation="a,b->ab")
+
+    assert calls([outer(5)], "run_loop") > calls([outer(512)], "run_loop")
+    check([outer(5), outer(512)])
+
+
+def test_a_thin_product_transposes_its_right_side_once():
+    result = op(
+        "MatMul", fed((7, 50, 2), (1, 3, 2)), op("Transpose", fed((64, 7, 2)), perm=[1, 2, 0])
+    )
+    assert calls([result], "transpose") == 1
+    check([result])
+
+
+def test_a_thin_product_of_halves_is_one_loop():
+    x, weights = (random(*shape).astype(np.float16) for shape in ((50, 3), (3, 64)))
+    result = op("MatMul", fed(x), weights)
+    assert "gemm" not in printed([result])
+    check([result], tolerance=2e-3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-from omep.compilers.embedded.ir.arithmetic import cost, own_cost
+from omep.compilers.embedded.ir.arithmetic import cost, has_function, own_cost
 from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced, stride_length
@@ -24,7 +24,7 @@ _SMALLEST_TRANSPOSE = 64
 _SHORT_STRIDE = 4
 #: So many lines stay in the cache from row to row, however they lie.
 _FEW_STREAMS = 8
-_FEW_ELEMENTS = 4096
+_FEW_ELEMENTS, _LONG_ROW = 4096, 256
 #: Arithmetic that costs this much takes longer than one more pass over memory.
 _COSTLY = 8
 
@@ -62,7 +62,7 @@ def _shaped(loop: Loop) -> Iterator[Step]:
     def note_if_repeated(node: Expr) -> Expr | None:
         is_costly = node.has_reduce or (cost(node) >= _WORTH_STORING and bool(node.axes))
         is_repeated = is_costly and not node.is_bound and not rows <= node.axes
-        return repeated.setdefault(node, node) if is_repeated else None
+        return repeated.setdefault(node, node) if is_repeated or _is_scalar(node, value) else None
 
     def transpose_first(node: Expr) -> Expr | None:
         if isinstance(node, Load) and (found := _transposed(value.part(node))):
@@ -83,6 +83,17 @@ def _shaped(loop: Loop) -> Iterator[Step]:
     for step in earlier:
         yield from _shaped(step)
     yield Loop(target, Tensor(value.shape, expr))
+
+
+def _is_scalar(node: Expr, value: Tensor) -> bool:
+    """Whether a costly function has one value for each row, which may be too short to hide it."""
+    return (
+        bool(node.axes)
+        and value.rank - 1 not in node.axes
+        and not (node.is_bound or node.has_reduce)
+        and sym.lowest(value.shape[-1]) < _LONG_ROW
+        and has_function(node)
+    )
 
 
 def _repeats_costly_work(value: Tensor) -> bool:

@@ -49,6 +49,7 @@ class _Widening:
         self._graph, self._draft = graph, Draft(graph)
         self._halves = {n: known.dtype for n, known in graph.types.items() if known.dtype in HALVES}
         self._outputs = frozenset(graph.outputs)
+        self._read = {name for node in graph.nodes for name in node.inputs}
         #: The halves that are held as float32, each with the node that makes it.
         self._wide: dict[str, Node] = {}
         #: Those of them that the model itself casts to a half type.
@@ -70,7 +71,7 @@ class _Widening:
             self._widen(node)
         elif key in _PASTS:
             self._widen(node, _PASTS[key])
-        elif all(map(self._is_rounded, read)) or not self._outputs.isdisjoint(node.outputs):
+        elif all(map(self._is_rounded, read)) or self._may_leave_narrow(node, read):
             # It only moves elements, which is half the work on narrow ones.
             self._keep_narrow(node)
         else:
@@ -79,6 +80,16 @@ class _Widening:
     def finish(self) -> Graph:
         return self._draft.finish(
             [self._narrow(n, self._wide[n]) if n in self._wide else n for n in self._graph.outputs]
+        )
+
+    def _may_leave_narrow(self, node: Node, read: list[str]) -> bool:
+        """Whether it makes an output that nothing else reads, or that extends a narrow cache.
+
+        The readers of any other output get it unrounded, as ORT's do.
+        """
+        data = (name for name in read if name not in self._graph.constants)
+        return not self._outputs.isdisjoint(node.outputs) and (
+            self._read.isdisjoint(node.outputs) or any(map(self._is_rounded, data))
         )
 
     def _visit_cast(self, node: Node) -> None:

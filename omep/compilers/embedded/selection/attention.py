@@ -17,12 +17,13 @@ from omep.compilers.embedded.kernels.attention.calls import (
 from omep.compilers.embedded.kernels.update.calls import UpdateCall
 from omep.compilers.embedded.selection import unfused_attention
 from omep.compilers.embedded.selection.kernel import Kernel
+from omep.compilers.embedded.selection.packing import with_contiguous_rows
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 from omep.graph.symbolic import Size
 
-#: Microseconds saved on a multiply-add.
-_GAIN = 4e-6
+#: Microseconds saved on a multiply-add, and at most on a score: long heads' products only tie.
+_GAIN, _SCORE_GAIN = 4e-6, 5e-4
 _MASK_PASSES = 2
 
 
@@ -30,18 +31,10 @@ def fits_kernel(*head_sizes: Size) -> bool:
     return all(isinstance(size, int) and 0 < size <= LARGEST_HEAD for size in head_sizes)
 
 
-def _with_contiguous_rows(b: Builder, x: Tensor) -> Tensor:
-    """Axes along which it is broadcast are not copied."""
-    if x.has_unit_stride(-1):
-        return x
-    shape = (*x.part(x.expr).shape[:-1], x.shape[-1])
-    return Tensor(x.shape, b.once(Builder.copy, Tensor(shape, x.expr)).expr)
-
-
 def _keys_or_values(b: Builder, x: Tensor) -> Matrices:
     is_transposed = x.is_view and 0 <= sym.lowest(x.strides[-2]) <= sym.highest(x.strides[-2]) == 1
     is_usable = is_transposed and x.dtype == DType.FLOAT32
-    return Matrices.of(x if is_usable else _with_contiguous_rows(b, x))
+    return Matrices.of(x if is_usable else with_contiguous_rows(b, x))
 
 
 def _group(step: Attention) -> Size:
@@ -63,7 +56,7 @@ def _across_queries(b: Builder, score_mod: Tensor) -> Epilogue:
 
     def along_queries(node: Expr) -> Expr | None:
         if isinstance(node, Load) and node.shift is None and sym.highest(node.at.strides[-1]) > 1:
-            return _with_contiguous_rows(b, Tensor(turned.shape, node)).expr
+            return with_contiguous_rows(b, Tensor(turned.shape, node)).expr
         return None
 
     return Epilogue.of(Tensor(turned.shape, rewrite(turned.expr, along_queries)))
@@ -71,7 +64,8 @@ def _across_queries(b: Builder, score_mod: Tensor) -> Epilogue:
 
 def _gain(b: Builder, step: Attention) -> float:
     """A mask with a value for each score is copied and transposed, which few heads cannot repay."""
-    gain = sym.hint(step.multiplications) * _GAIN
+    scores = sym.hint(sym.product(step.scores_shape))
+    gain = min(sym.hint(step.multiplications) * _GAIN, scores * _SCORE_GAIN)
     if mod := step.score_mod:
         masks = (mod.part(x) for x in loads(mod.expr) if x.axes >= {mod.rank - 2, mod.rank - 1})
         gain -= _MASK_PASSES * sum(storing_cost(x) for x in masks if not b.is_constant(x))
@@ -91,7 +85,7 @@ def _fused(b: Builder, step: Attention) -> None:
             value_size=step.v.shape[-1],
             softmax_batch=step.softmax_batch,
             scores_batch=step.scores_batch,
-            q=Matrices.of(_with_contiguous_rows(b, step.q)),
+            q=Matrices.of(with_contiguous_rows(b, step.q)),
             k=_keys_or_values(b, step.k),
             v=_keys_or_values(b, step.v),
             out=Matrices.of(step.target, is_written=True),
@@ -115,7 +109,7 @@ def _fused(b: Builder, step: Attention) -> None:
 
 def _update(b: Builder, step: Update) -> None:
     sequences, heads, rows, size = step.target.shape
-    value, width = _with_contiguous_rows(b, step.value), step.target.dtype.numpy.itemsize
+    value, width = with_contiguous_rows(b, step.value), step.target.dtype.numpy.itemsize
     b.emit(
         UpdateCall(
             to=Out(step.target),

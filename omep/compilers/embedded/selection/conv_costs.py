@@ -189,7 +189,8 @@ def planar_cycles(b: Builder, step: WindowStep) -> float:
     cycles = images * groups * (combining + copying + 100 + 60 * phases) + 300 + 2 * depth
     outward = _transposing(windows.pixels * groups * columns, groups * columns)
     if windows.has_planar_images:
-        return cycles + outward * (channels < FEW_CHANNELS and columns >= _WIDE_VECTORS * lanes)
+        is_stem = channels < FEW_CHANNELS and columns >= _WIDE_VECTORS * lanes
+        return cycles + outward * (is_stem and b.has_later_layers)
     # The layers around it are channels-last.
     return cycles + _transposing(_input_elements(step), groups * channels) + outward
 
@@ -216,7 +217,9 @@ def turning_back_cycles(step: WindowStep) -> float:
 
 
 def _reads_input(step: WindowStep) -> bool:
-    return any(load.buffer.input is not None for load in loads(step.windows.images.expr))
+    """A mask or a scale that is broadcast over a later layer's images does not count."""
+    images = step.windows.images.expr
+    return any(x.buffer.input is not None and x.axes == images.axes for x in loads(images))
 
 
 def doubt(step: WindowStep) -> float:

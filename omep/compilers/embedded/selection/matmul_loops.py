@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from omep.compilers.embedded.builder import Builder
-from omep.compilers.embedded.ir.arithmetic import constant
+from omep.compilers.embedded.ir.arithmetic import cast, constant
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.selection.kernel import Kernel
-from omep.compilers.embedded.selection.packing import as_rows
+from omep.compilers.embedded.selection.packing import C_FLOATS, as_rows, with_contiguous_rows
 from omep.graph import symbolic as sym
 from omep.graph.model import DType
 
@@ -33,6 +33,9 @@ def _is_tiny(b: Builder, step: MatMul) -> bool:
 def unrolled(b: Builder, step: MatMul) -> Tensor:
     """The product as one expression."""
     a, right, shape = as_rows(b, step.a, step.target), b.in_memory(step.b.values), step.target.shape
+    if sym.highest(shape[-1]) >= _TINY:
+        right = with_contiguous_rows(b, right)
+    right = Tensor(right.shape, cast(right.expr, a.dtype))
     total = Tensor(shape, constant(a.dtype, 0))
     for k in range(sym.hint(right.shape[-2])):
         column, row = a.sliced(-1, k, 1), right.sliced(-2, k, 1)
@@ -53,7 +56,7 @@ UNROLLED = Kernel(
     "unrolled loop",
     MatMul,
     a=[DType.FLOAT32],
-    b=[DType.FLOAT32],
+    b=C_FLOATS,
     applies=_is_tiny,
     emit=lambda b, step: b.store(step.target, unrolled(b, step)),
     gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,

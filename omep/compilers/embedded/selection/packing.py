@@ -45,6 +45,14 @@ def with_unit_stride(b: Builder, matrices: Tensor) -> Tensor:
     return matrices if matrices.has_unit_stride(-2) else b.contiguous_along(matrices, -1)
 
 
+def with_contiguous_rows(b: Builder, x: Tensor) -> Tensor:
+    """Axes along which it is broadcast are not copied."""
+    if x.has_unit_stride(-1):
+        return x
+    shape = (*x.part(x.expr).shape[:-1], x.shape[-1])
+    return Tensor(x.shape, b.once(Builder.copy, Tensor(shape, x.expr)).expr)
+
+
 def _pack(b: Builder, matrix: Tensor, panel: int) -> Tensor:
     k, n = matrix.shape
     packed = empty(matrix.dtype, (sym.ceildiv(n, panel), k, panel))

@@ -108,6 +108,12 @@ def test_values_are_rounded_where_ort_rounds_them():
     check(results, tolerance=0, opset=21)
 
 
+def test_an_output_is_not_rounded_for_the_nodes_that_read_it():
+    x = fed(F16([1.001, 300]))
+    chosen = op("Where", fed(np.array([True, True])), op("Mul", x, x), F16(0))
+    check([chosen, op("Sqrt", chosen)], tolerance=0, opset=21)
+
+
 def test_operators_that_name_a_half_type_compute_in_float32():
     x, steps = fed(random(4, 9).astype(F16)), fed(support.integers(np.int8, 4, 9))
     zeros = op("ConstantOfShape", op("Shape", x), value=F16([0.5]))

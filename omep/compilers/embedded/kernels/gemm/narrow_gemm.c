@@ -16,9 +16,13 @@ INLINE void multiply_tile(const omep_operands *in, int64_t rows, int64_t columns
   const void *b = in->b;
 #pragma clang loop unroll_count(2)
   for (int64_t k = 0; k < in->k; k++, b += in->b_panel) {
+    vf32 right[NARROW_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) right[v] = load_f32(b + v * LANES * WORD, LANES);
     UNROLL for (int row = 0; row < height; row++) {
+      const vf32 left = a[row][k];
       UNROLL for (int v = 0; v < vectors; v++) {
-        sums[row][v] += a[row][k] * load_f32(b + v * LANES * WORD, LANES);
+        sums[row][v] += left * right[v];
+        PIN(sums[row][v]);
       }
     }
   }

@@ -124,7 +124,7 @@ def lower_transpose(b: Builder, op: Operation) -> Tensor:
     others = ([axis for axis in moved if axis != one] for one in moved)
     if moved and moved[-1] != max(moved) and all(rest != sorted(rest) for rest in others):
         # ORT is fast only at moving one axis. Otherwise it finds each element by itself.
-        b.gain += 2 * storing_cost(x)
+        b.gain += 2 * storing_cost(x) * min(32 / x.dtype.bits, 1)
     return x.permuted(order)
 
 
