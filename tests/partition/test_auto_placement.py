@@ -107,3 +107,10 @@ def test_a_slice_whose_typical_size_is_0_still_counts_as_a_copy():
     starts = op("Concat", number([-1], int), op("Neg", fed(number([0], int))), axis=0)
     ends, axes, steps = (number(pair, int) for pair in ([-(2**63), 2], [2, 3], [-1, 1]))
     assert not placed(op("Slice", x, starts, ends, axes, steps)).regions
+
+
+@pytest.mark.parametrize(("depth", "is_taken"), [(3, False), (512, True)])
+def test_an_integer_product_needs_more_than_a_few_terms(depth, is_taken):
+    rows = fed(np.zeros((6000, depth), np.uint8))
+    result = op("MatMulInteger", rows, np.ones((depth, 256), np.int8), number(3, np.uint8))
+    assert bool(placed(result).regions) == is_taken

@@ -37,6 +37,8 @@ _ROWS_AT_ONCE = 512
 
 #: Lanes this many elements apart, as a pixel's colours are, still share their cache lines.
 _SHORT_STRIDE = 4
+#: So many elements repay a call of the transposing kernel.
+_LARGE = 4096
 #: Arithmetic of this cost takes no longer than loading its result from a distant cache.
 _CHEAP_TO_REPEAT = 6
 #: The loss to expect where ORT's kernel is as fast: enough to decline what gains nothing else.
@@ -278,7 +280,9 @@ class Builder:
         if x in self.reused:
             x = self.for_passes(x, axes)
         while pending:
-            if any(x.reduces_along(axis) for axis in pending):
+            # Operands whose rows run across each other would be gathered lane by lane.
+            is_crossed = _is_turned(x, x.innermost_axis()) and sym.highest(x.count) >= _LARGE
+            if any(x.reduces_along(axis) for axis in pending) or is_crossed:
                 x = self.in_memory(x)
             # Take as many of the innermost axes at once as one stride spans.
             run = pending

@@ -86,3 +86,16 @@ def test_a_thin_product_of_halves_is_one_loop():
     result = op("MatMul", fed(x), weights)
     assert "gemm" not in printed([result])
     check([result], tolerance=2e-3)
+
+
+def test_sums_down_columns_are_stored_before_each_becomes_a_row():
+    result = op("Einsum", op("Neg", fed((500, 128), (3, 128))), fed((10,)), equation="ab,y->by")
+    assert "mul(reduce_add" not in printed([result])
+    check([result])
+
+
+def test_operands_that_run_across_each_other_are_turned_before_they_are_reduced():
+    total = op("Add", op("Transpose", fed((96, 128), (5, 128))), fed((128, 96), (128, 5)))
+    result = op("ReduceMax", total, int64(1))
+    assert calls([result], "transpose") == 1
+    check([result])

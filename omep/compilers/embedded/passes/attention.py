@@ -82,7 +82,9 @@ class _Fusion:
                 continue
             scores = _link(Tensor(softmax.value.shape, load), first.target)
             is_only_read = sum(x.buffer is load.buffer for x in loads(softmax.value.expr)) == 1
-            fits = fits_kernel(first.a.shape[-1], second.b.values.shape[-1])
+            sizes = first.a.shape[-1], second.b.values.shape[-1]
+            # Heads of one element leave the kernel's tiles empty.
+            fits = fits_kernel(*sizes) and sizes != (1, 1)
             if scores and is_only_read and fits and second.a.shape[-2] == softmax.value.shape[-2]:
                 shape, k = softmax.value.shape, first.b.values.swapped(-1, -2)
                 score_mod, scale = _without_scale(rewrite(softmax.value.expr, {load: SCORE}.get))  # type: ignore[arg-type]

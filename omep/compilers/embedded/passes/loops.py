@@ -86,14 +86,13 @@ def _shaped(loop: Loop) -> Iterator[Step]:
 
 
 def _is_scalar(node: Expr, value: Tensor) -> bool:
-    """Whether a costly function has one value for each row, which may be too short to hide it."""
-    return (
-        bool(node.axes)
-        and value.rank - 1 not in node.axes
-        and not (node.is_bound or node.has_reduce)
-        and sym.lowest(value.shape[-1]) < _LONG_ROW
-        and has_function(node)
-    )
+    """Whether a costly value is one number for each row, and would fill vectors across the rows."""
+    if not node.axes or value.rank - 1 in node.axes or node.is_bound:
+        return False
+    if isinstance(node, Reduce):
+        return all(stride_length(x.at.inner) > _SHORT_STRIDE for x in loads(node.body) if x.axes)
+    # A long row hides a function's time.
+    return has_function(node) and not node.has_reduce and sym.lowest(value.shape[-1]) < _LONG_ROW
 
 
 def _repeats_costly_work(value: Tensor) -> bool:

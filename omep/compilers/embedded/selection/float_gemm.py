@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.builder import Builder, storing_cost
 from omep.compilers.embedded.ir.arithmetic import bf16_factor
 from omep.compilers.embedded.ir.calls import Macros
 from omep.compilers.embedded.ir.steps import MatMul
@@ -58,7 +58,9 @@ def _unpacked_gain(b: Builder, step: MatMul) -> float:
 def _narrow_gain(b: Builder, step: MatMul) -> float:
     """It saves on each row, and on each term if it takes two at once. Otherwise those only tie."""
     *rows, columns = map(sym.hint, step.target.shape)
-    per_term = _TERM_GAIN if 2 * columns <= b.target.lanes else -_TERM_LOSS
+    # Whole panels are what ORT's own tile is made for.
+    loss = _TERM_LOSS if columns % (2 * b.target.lanes) else _TIE_LOSS * columns
+    per_term = _TERM_GAIN if 2 * columns <= b.target.lanes else -loss
     return math.prod(rows) * (_ROW_GAIN / b.target.lanes + sym.hint(step.a.shape[-1]) * per_term)
 
 
@@ -120,6 +122,17 @@ def _narrow(b: Builder, step: MatMul) -> None:
 def _in_float64(b: Builder, step: MatMul) -> None:
     gemm = _packed_gemm(b, step, "gemm/f64_gemm.c", panel=b.target.panel // 2)
     b.emit(replace(gemm, n=gemm.n * 2, takes_epilogue=False))
+
+
+def _suits_float64_tile(b: Builder, step: MatMul) -> bool:
+    """A matrix that arrives at run time needs more than a few rows and columns to repay packing."""
+    is_large = min(map(sym.highest, step.target.shape[-2:])) >= b.target.tile_rows
+    return has_constant_matrix(b, step) or (is_large and shared_matrix(step) is not None)
+
+
+def _float64_gain(b: Builder, step: MatMul) -> float:
+    packing = 0 if has_constant_matrix(b, step) else storing_cost(step.b.values)
+    return -sym.hint(step.multiplications) * _TIE_LOSS - packing
 
 
 def _unpacked(b: Builder, step: MatMul) -> None:
@@ -193,8 +206,8 @@ ROWS = (
         MatMul,
         a=[DType.FLOAT64],
         b=[DType.FLOAT64],
-        applies=has_constant_matrix,
+        applies=_suits_float64_tile,
         emit=_in_float64,
-        gain=lambda b, step: -sym.hint(step.multiplications) * _TIE_LOSS,
+        gain=_float64_gain,
     ),
 )

@@ -58,9 +58,8 @@ def test_every_tile_edge_and_kind_of_mask(machine):
     (q, k, v), mask = operands(8, 13), dynamic(*masks())
     padding = fed(*((2, 1, keys) for _, keys in LENGTHS))
     bias = op("Where", mask, number(0), number(LOWEST))
-    results = [
-        attend(scores_of(*x[:2]), x[2]) for x in (operands(1, 1), operands(17, 5), operands(33, 48))
-    ]
+    heads = (operands(*sizes) for sizes in ((1, 2), (2, 1), (17, 5), (33, 48)))
+    results = [attend(scores_of(*x[:2]), x[2]) for x in heads]
     results += [
         attend(op("Add", scores_of(q, k), padding), v),
         attend(op("Add", scores_of(q, k), bias), v),
@@ -167,3 +166,10 @@ def test_the_pass_raises_the_pattern_to_one_step():
     assert "score_mod = add(tile, in2[" in text
     assert "nan_is_zero = True" in text
     assert "matmul" not in text
+
+
+def test_heads_of_one_element_stay_loops():
+    q, k, v = operands(1, 1)
+    result = attend(scores_of(q, k), v)
+    assert calls([result], "attention") == 0
+    check([result])

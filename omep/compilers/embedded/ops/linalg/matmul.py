@@ -53,6 +53,10 @@ def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     """Of two stacks of matrices, whose batch axes broadcast."""
     b.require_equal(left.shape[-1], right.shape[-2], "the inner sizes")
     batch = b.broadcast_shape(left.shape[:-2], right.shape[:-2])
+    if set(right.shape[:-2]) == {1} and b.is_constant(right):
+        # With one matrix of weights, the batch is just more rows.
+        left = left.broadcast_to((*batch, *left.shape[-2:]))
+        right = right.permuted([right.rank - 2, right.rank - 1])
     if (blocks := b.dequantized.get(right)) and 0 not in right.shape:
         left = left.restrided((*left.shape[:-1], right.shape[0]), lambda strides: strides)
         return matmul_with_matrix(b, left, blocks, right.shape[1])

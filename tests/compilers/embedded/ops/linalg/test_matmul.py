@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.compilers.embedded.expressions import Model, check, fed, number, on_this_cpu, op, printed
+from tests.support import random
 
 
 def test_tiny_matrices_that_may_share_their_right_side_lie_together():
@@ -18,3 +19,22 @@ def test_an_integer_matmul_of_no_terms_gives_zeros():
     whole = Model([op("MatMulInteger", rows, np.zeros((0, 96), np.int8), number(3, np.uint8))])
     (got,) = on_this_cpu(whole.proto).run(None, next(whole.feeds()))
     np.testing.assert_array_equal(got, np.zeros((5, 96), np.int32), strict=True)
+
+
+def test_weights_with_leading_axes_of_1_make_the_batch_more_rows():
+    results = [
+        op("MatMul", fed((5, 7, 1, 20), (0, 2, 1, 20)), random(1, 20, 40)),
+        op("MatMul", fed((3, 20), (1, 20)), random(1, 1, 20, 40)),
+        op("MatMul", fed((20,)), random(1, 20, 40)),
+    ]
+    assert "batches = 1\n" in printed(results[:1])
+    check(results)
+
+
+def test_a_float64_matrix_that_is_fed_is_packed_for_the_tile():
+    shapes = [(30, 48, 28), (7, 5, 3), (1, 9, 17), (0, 4, 8), (6, 0, 9), (6, 4, 0)]
+    left = fed(*(random(m, k).astype(float) for m, k, _ in shapes))
+    right = fed(*(random(k, n).astype(float) for _, k, n in shapes))
+    result = op("MatMul", left, right)
+    assert "f64_gemm" in printed([result])
+    check([result], tolerance=1e-12)
