@@ -99,3 +99,11 @@ def test_operands_that_run_across_each_other_are_turned_before_they_are_reduced(
     result = op("ReduceMax", total, int64(1))
     assert calls([result], "transpose") == 1
     check([result])
+
+
+def test_rows_that_may_be_gathered_many_times_are_turned_first():
+    data = op("Transpose", fed((7, 24, 14, 12)), perm=[2, 1, 3, 0])
+    result = op("Gather", data, fed(np.arange(100) % 14, int64(3)))
+    text = printed([result])
+    assert text.index("call transpose") < text.index("loop out0")
+    check([result])

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.steps import Program, Step
+from omep.compilers.embedded.kernels.gemm.calls import Gemm
 from omep.compilers.embedded.passes.preparation import constant_buffers
 from omep.compilers.embedded.selection.table import SELECTED, select
 from omep.compilers.embedded.target import Target
+from omep.graph import symbolic as sym
+
+#: So many bytes of weights stay in the last cache from one run to the next.
+_CACHED_BYTES = 12 * 2**20
 
 
 class _Selector(Builder):
@@ -23,3 +30,7 @@ def select_kernels(program: Program, target: Target) -> None:
     for step in program.steps:
         selector.emit(step)
     program.steps = selector.steps
+    weights = (buffer for buffer in program.readers() if buffer.weight is not None)
+    if sum(sym.hint(sym.product(x.sizes)) * x.dtype.bits // 8 for x in weights) <= _CACHED_BYTES:
+        gemms = (step for step in program.steps if isinstance(step, Gemm))
+        program.replace({gemm: [replace(gemm, is_cached=True)] for gemm in gemms})

@@ -79,6 +79,7 @@ class Gemm(MatrixCall):
     b_batch: Batch | None = None
     b_stride_k: Size | None = None
     b_stride_n: Size | None = None
+    is_cached: bool | None = None
     c: Out | None
     c_batch: Batch
     ldc: Size

@@ -37,7 +37,7 @@ omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t
   const int64_t threads = omep_useful_threads(rt, cycles);
   /* One row waits for memory, which is slow to start each new stream, so its units are few. */
   const int64_t long_units = g->n * g->k * plan->format.b_step / (threads * STREAMED_BYTES);
-  const bool is_streamed = g->m == 1 && plan->format.b_step;
+  const bool is_streamed = g->m <= STREAMED_TILE_ROWS && plan->format.b_step;
   const int64_t each = is_streamed ? min_size(long_units + 1, UNITS_PER_THREAD) : UNITS_PER_THREAD;
   const int64_t wanted = threads > 1 ? ceil_div(threads * each, g->batches) : 1;
 
@@ -148,6 +148,8 @@ static void multiply_packed(const void *context, int64_t unit) {
   const omep_gemm_args *g = plan->gemm;
   const omep_gemm_block block = omep_gemm_block_at(plan, unit);
   const int64_t panel_step = PANEL * plan->format.b_step;
+  /* One tile reads B as fast as a cache delivers it, so fetching ahead only gets in its way. */
+  const bool fetches = g->m > TILE_ROWS || !g->is_cached;
   float results[TILE_ROWS * WIDEST_BLOCK] ALIGNED;
   ASSERT(block.column % PANEL == 0);
   ASSERT(block.c || (block.columns <= WIDEST_BLOCK && plan->block_k >= g->k));
@@ -155,6 +157,7 @@ static void multiply_packed(const void *context, int64_t unit) {
   do {
     const int64_t steps = min_size(plan->block_k, g->k - k);
     const bool is_last = k + steps == g->k;
+    const void *next = is_last ? weights_after(plan, &block) : block.b + (k + steps) * panel_step;
     const omep_operands operands = {
         .a = block.a + k * plan->format.a_step,
         .lda = g->lda,
@@ -164,12 +167,12 @@ static void multiply_packed(const void *context, int64_t unit) {
         .ldc = block.c ? g->ldc : round_up(block.columns, LANES) * WORD,
         .k = steps,
         .accumulate = k > 0,
-        .prefetch = is_last ? weights_after(plan, &block) : block.b + (k + steps) * panel_step,
-        .prefetch_panel = g->k * panel_step,
+        .prefetch = fetches ? next : block.b,
+        .prefetch_panel = fetches ? g->k * panel_step : 0,
         .call = g,
         .column = block.column,
     };
-    omep_gemm_rows(plan->format, operands, &block, plan->block_k * panel_step,
+    omep_gemm_rows(plan->format, operands, &block, fetches ? plan->block_k * panel_step : 0,
                    is_last ? &g->epilogue : 0);
     k += steps;
   } while (k < g->k);
@@ -181,9 +184,9 @@ int omep_gemm_packed(omep_runtime *rt, const omep_gemm_args *g, omep_gemm_format
   if (g->windows.runs) format.windows = &g->windows, format.needs_whole_k = true;
   ASSERT(!format.windows || (g->batches == 1 && g->lda == 0));
   omep_gemm_plan plan = {g, format, .block_rows = BLOCK_ROWS};
-  if (g->m == 1) {
+  if (0 < g->m && g->m <= STREAMED_TILE_ROWS) {
     plan.block_k = g->k, plan.block_columns = g->c ? g->n : WIDEST_BLOCK;
-    omep_gemm_in_blocks(rt, plan, STREAMS * PANEL, multiply_packed);
+    omep_gemm_in_blocks(rt, plan, min_size(STREAMS, TILE_ROWS / g->m) * PANEL, multiply_packed);
     return OMEP_OK;
   }
   const int64_t most = format.needs_whole_k || !g->c ? INT32_MAX : GEMM_BLOCK_DEPTH * WORD;

@@ -34,6 +34,8 @@ typedef struct {
   const void *b;
   omep_batch b_batch;
   int64_t b_stride_k, b_stride_n;
+  /* Whether a packed B is likely to be in some cache still, from its last use. */
+  bool is_cached;
   /* With a packed B, C may be null if the epilogue stores the results. */
   void *c;
   omep_batch c_batch;

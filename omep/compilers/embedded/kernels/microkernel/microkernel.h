@@ -16,6 +16,8 @@
 #define WORD 4
 /* Panels that a single row of A reads at once. */
 #define STREAMS 4
+/* Up to so many rows leave registers for more than one panel. */
+#define STREAMED_TILE_ROWS (TILE_ROWS / 2)
 /* A tile makes one prefetch for this many steps. */
 #define STEPS_PER_PREFETCH (PANEL > 16 ? 1 : 2)
 

@@ -4,6 +4,10 @@
 
 #ifndef ADD
 #define ADD(a, b) ((a) + (b))
+#define MOST_STREAMED_ROWS STREAMED_TILE_ROWS
+#else
+/* Products of integers may need spare registers. */
+#define MOST_STREAMED_ROWS 2
 #endif
 
 #ifndef TAKES_WINDOWS
@@ -110,31 +114,52 @@ static void microkernel(const omep_operands *in, int64_t rows, int64_t columns) 
   }
 }
 #else
-/* One row is bound by memory, which delivers most to several streams at once. */
-static __attribute__((noinline)) void multiply_streams(const omep_operands *in, int64_t columns) {
+/* A few rows are bound by memory, which delivers most to several streams at once. `rows` is a
+ * constant in each copy. Returns how many columns it has done. */
+INLINE int64_t multiply_streams(const omep_operands *in, int64_t columns, int rows) {
+  const int vectors = min_size(STREAMS, TILE_ROWS / rows) * TILE_VECTORS;
   const int64_t steps = in->k, b_panel = in->b_panel;
-  const A_TYPE *a = in->a;
-  ROLLED for (int64_t column = 0; column < columns; column += STREAMS * PANEL) {
-    vf32 sums[STREAMS * TILE_VECTORS] = {0};
+  const A_TYPE *a[MOST_STREAMED_ROWS];
+  UNROLL for (int row = 0; row < rows; row++) a[row] = in->a + row * in->lda;
+  int64_t column = 0;
+  ROLLED for (; column + vectors * LANES <= columns; column += vectors * LANES) {
+    vf32 sums[MOST_STREAMED_ROWS][STREAMS * TILE_VECTORS] = {0};
     const void *b = in->b + column / PANEL * b_panel;
     ROLLED for (int64_t k = 0; k < steps; k++, b += PANEL * sizeof(B_TYPE)) {
-      const vf32 scale = SPLAT_A(a[k]);
-      UNROLL for (int i = 0; i < STREAMS * TILE_VECTORS; i++) {
+      vf32 scales[MOST_STREAMED_ROWS];
+      UNROLL for (int row = 0; row < rows; row++) scales[row] = SPLAT_A(a[row][k]);
+      UNROLL for (int i = 0; i < vectors; i++) {
         const B_TYPE *from = b + i / TILE_VECTORS * b_panel;
-        sums[i] = MULTIPLY_ADD(sums[i], scale, LOAD_B(from + i % TILE_VECTORS * LANES, LANES));
+        const vf32 right = LOAD_B(from + i % TILE_VECTORS * LANES, LANES);
+        UNROLL for (int row = 0; row < rows; row++) {
+          vf32 sum = MULTIPLY_ADD(sums[row][i], scales[row], right);
+          /* Or the compiler widens all of B's vectors first, and runs out of registers. */
+          if (rows > 1 && sizeof(B_TYPE) < WORD) PIN(sum);
+          sums[row][i] = sum;
+        }
       }
     }
-    __builtin_memcpy(in->c + column * WORD, sums, sizeof sums);
+    UNROLL for (int row = 0; row < rows; row++) {
+      UNROLL for (int i = 0; i < vectors; i++) {
+        store_f32(in->c + row * in->ldc + (column + i * LANES) * WORD, LANES, sums[row][i]);
+      }
+    }
   }
+  return column;
+}
+
+static __attribute__((noinline)) void multiply_few_rows(omep_operands in, int64_t rows,
+                                                        int64_t columns) {
+  int64_t done = 0;
+  UNROLL for (int height = 1; height <= MOST_STREAMED_ROWS; height++) {
+    if (rows == height) done = multiply_streams(&in, columns, height);
+  }
+  in.b += done / PANEL * in.b_panel, in.c += done * WORD;
+  multiply_rows(&in, rows, columns - done);
 }
 
 INLINE void microkernel(const omep_operands *in, int64_t rows, int64_t columns) {
-  const int64_t streamed = columns / (STREAMS * PANEL) * STREAMS * PANEL;
-  if (rows > 1 || in->accumulate || in->windows || !streamed)
-    return multiply_rows(in, rows, columns);
-  multiply_streams(in, streamed);
-  omep_operands rest = *in;
-  rest.b += streamed / PANEL * rest.b_panel, rest.c += streamed * WORD;
-  multiply_rows(&rest, 1, columns - streamed);
+  if (rows > MOST_STREAMED_ROWS || in->accumulate || in->windows) multiply_rows(in, rows, columns);
+  else multiply_few_rows(*in, rows, columns);
 }
 #endif

@@ -4,10 +4,14 @@
 
 /* Rough cycles for all the gates of one vector. */
 #define GATE_CYCLES 60
+/* Bytes that each thread can read again in each step, mostly from its own cache. */
+#define SMALL_WEIGHTS (1 << 20)
 
 typedef struct {
   const omep_recurrent_args *args;
   int64_t step;
+  /* The sequences of the batch that take this step together. */
+  int64_t first, rows;
   /* [batch][4 * hidden]: the state's part of each gate. A GRU keeps its reset state in the last. */
   float *gates;
 } recurrent_step;
@@ -27,8 +31,9 @@ static float *output_of(const recurrent_step *s, int64_t row) {
   return 0;
 }
 
-static void update_lstm(const void *context, int64_t row) {
+static void update_lstm(const void *context, int64_t unit) {
   const recurrent_step *s = context;
+  const int64_t row = s->first + unit;
   const omep_recurrent_args *r = s->args;
   const int64_t hidden = r->hidden;
   const float *inputs = r->inputs + (s->step * r->batch + row) * 4 * hidden;
@@ -50,8 +55,9 @@ static void update_lstm(const void *context, int64_t row) {
   })
 }
 
-static void reset_gru(const void *context, int64_t row) {
+static void reset_gru(const void *context, int64_t unit) {
   const recurrent_step *s = context;
+  const int64_t row = s->first + unit;
   const int64_t hidden = s->args->hidden;
   const float *inputs = s->args->inputs + (s->step * s->args->batch + row) * 3 * hidden;
   const float *state = s->args->state + row * hidden;
@@ -60,8 +66,9 @@ static void reset_gru(const void *context, int64_t row) {
               { store_f32(gates + 3 * hidden + i, n, logistic(GATE(1)) * load_f32(state + i, n)); })
 }
 
-static void update_gru(const void *context, int64_t row) {
+static void update_gru(const void *context, int64_t unit) {
   const recurrent_step *s = context;
+  const int64_t row = s->first + unit;
   const omep_recurrent_args *r = s->args;
   const int64_t hidden = r->hidden;
   const float *inputs = r->inputs + (s->step * r->batch + row) * 3 * hidden;
@@ -79,17 +86,54 @@ static void update_gru(const void *context, int64_t row) {
   })
 }
 
-static void multiply(omep_runtime *rt, const omep_recurrent_args *r, const float *state,
-                     int64_t state_row, const float *weights, float *gates, int64_t count) {
+static void multiply(omep_runtime *rt, const recurrent_step *s, const float *state,
+                     int64_t state_row, const float *weights, int64_t gate, int64_t count) {
+  const int64_t hidden = s->args->hidden;
   omep_f32_gemm(rt, &(omep_gemm_args){.batches = 1,
-                                      .m = r->batch,
-                                      .n = count * r->hidden,
-                                      .k = r->hidden,
-                                      .a = state,
+                                      .m = s->rows,
+                                      .n = count * hidden,
+                                      .k = hidden,
+                                      .a = state + s->first * state_row,
                                       .lda = state_row * WORD,
                                       .b = weights,
-                                      .c = gates,
-                                      .ldc = 4 * r->hidden * WORD});
+                                      .is_cached = true,
+                                      .c = s->gates + (4 * s->first + gate) * hidden,
+                                      .ldc = 4 * hidden * WORD});
+}
+
+static void run_steps(omep_runtime *rt, recurrent_step s) {
+  const omep_recurrent_args *r = s.args;
+  const int64_t hidden = r->hidden, cycles = ceil_div(hidden, LANES) * GATE_CYCLES;
+  for (int64_t done = 0; done < r->longest; done++) {
+    s.step = r->is_reversed ? r->longest - 1 - done : done;
+    multiply(rt, &s, r->state, hidden, r->weights, 0, r->cell ? 4 : 2);
+    if (!r->cell && r->bias_before_reset) {
+      multiply(rt, &s, r->state, hidden, r->candidate_weights, 2, 1);
+    } else if (!r->cell) {
+      omep_parallel(rt, reset_gru, &s, s.rows, cycles / 4);
+      multiply(rt, &s, s.gates + 3 * hidden, 4 * hidden, r->candidate_weights, 2, 1);
+    }
+    omep_parallel(rt, r->cell ? update_lstm : update_gru, &s, s.rows, cycles);
+  }
+}
+
+static void run_in_turn(omep_runtime *rt, void (*task)(void *, size_t), void *argument,
+                        size_t count) {
+  for (size_t i = 0; i < count; i++) task(argument, i);
+}
+
+typedef struct {
+  recurrent_step whole;
+  int64_t parts;
+} divided_batch;
+
+/* One thread takes its sequences through all their steps, and so never waits for another. */
+static void run_part(const void *context, int64_t part) {
+  const divided_batch *batch = context;
+  recurrent_step s = batch->whole;
+  s.first = s.rows * part / batch->parts;
+  s.rows = s.rows * (part + 1) / batch->parts - s.first;
+  run_steps(&(omep_runtime){.parallel_for = run_in_turn, .threads = 1}, s);
 }
 
 static void start(const omep_recurrent_args *r, float *state, const float *first) {
@@ -101,7 +145,7 @@ static void start(const omep_recurrent_args *r, float *state, const float *first
 }
 
 int omep_recurrent(omep_runtime *rt, const omep_recurrent_args *r) {
-  const int64_t hidden = r->hidden, cycles = ceil_div(hidden, LANES) * GATE_CYCLES;
+  const int64_t hidden = r->hidden;
   float *gates = omep_scratch(rt, sizeof(float), 3, (int64_t[]){r->batch, 4, hidden});
   if (!gates) return OMEP_NO_MEMORY;
   start(r, r->state, r->first_state);
@@ -110,16 +154,16 @@ int omep_recurrent(omep_runtime *rt, const omep_recurrent_args *r) {
   for (int64_t step = r->longest; step < r->steps; step++) {
     __builtin_memset(r->out + step * r->out_step, 0, r->batch * hidden * sizeof *r->out);
   }
-  for (int64_t done = 0; done < r->longest; done++) {
-    const recurrent_step step = {r, r->is_reversed ? r->longest - 1 - done : done, gates};
-    multiply(rt, r, r->state, hidden, r->weights, gates, r->cell ? 4 : 2);
-    if (!r->cell && r->bias_before_reset) {
-      multiply(rt, r, r->state, hidden, r->candidate_weights, gates + 2 * hidden, 1);
-    } else if (!r->cell) {
-      omep_parallel(rt, reset_gru, &step, r->batch, cycles / 4);
-      multiply(rt, r, gates + 3 * hidden, 4 * hidden, r->candidate_weights, gates + 2 * hidden, 1);
-    }
-    omep_parallel(rt, r->cell ? update_lstm : update_gru, &step, r->batch, cycles);
+  const recurrent_step whole = {r, .rows = r->batch, gates};
+  const double step_cycles = (double)r->batch * hidden * (2 * hidden + GATE_CYCLES) / LANES;
+  const int64_t parts = min_size(omep_useful_threads(rt, step_cycles * r->longest), r->batch);
+  /* With large weights and few rows, it is better that each thread reads only a share of them. */
+  const bool is_small = (r->cell ? 4 : 3) * hidden * hidden * WORD <= SMALL_WEIGHTS;
+  if (parts > 1 && (is_small || r->batch >= parts * TILE_ROWS)) {
+    omep_parallel(rt, run_part, &(divided_batch){whole, parts}, parts,
+                  step_cycles * r->longest / parts);
+  } else {
+    run_steps(rt, whole);
   }
   rt->release(rt, gates);
   return OMEP_OK;

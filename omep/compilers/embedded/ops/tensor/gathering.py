@@ -54,8 +54,8 @@ def _readable_at(b: Builder, data: Tensor, axis: int, count: Size) -> Tensor:
     is_plain = not data.expr.has_reduce and all(x.shift is None for x in loads(data.expr))
     if is_plain and _FEW_ROWS * sym.highest(count) <= rows:
         return data
-    # Whole images are gathered, and will be wanted in ONNX's layout: there are fewer to turn now.
-    is_growing = sym.hint(count) >= rows and axis == 0 == data.memory_order()[0]
+    # The result will be wanted in ONNX's layout, and there may be less to turn now than then.
+    is_growing = sym.highest(count) >= rows and axis == 0
     is_turned = data.innermost_axis() != max(data.expr.axes, default=None)
     return b.dense(data) if is_growing and is_turned else b.in_memory(data)
 

@@ -174,3 +174,14 @@ def test_kernels_build_for_avx512_on_any_host(tmp_path):
     *_, manifest = compile_for("avx512", Model([layer]).proto, tmp_path)
     assert {"attention", "f32_gemm"} <= set(manifest.details["kernels"])
     assert (tmp_path / manifest.library).stat().st_size
+
+
+def test_a_few_rows_stream_several_panels(machine):
+    a = fed(*((rows, 900) for rows in range(1, 8)))
+    check([with_epilogue(op("MatMul", a, random(900, 613)), random(613))], machine=machine)
+
+
+def test_only_weights_that_outgrow_the_caches_are_fetched_ahead_for_one_tile():
+    a = fed((4, 1024))
+    assert "is_cached" in printed([op("MatMul", a, random(1024, 1024))])
+    assert "is_cached" not in printed([op("MatMul", a, random(1024, 4096))])

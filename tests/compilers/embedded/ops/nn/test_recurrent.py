@@ -52,6 +52,13 @@ def test_recurrent_layers_match_ort(op_type):
             session.run(None, bad)
 
 
+@pytest.mark.parametrize("op_type", ["LSTM", "GRU"])
+def test_threads_take_parts_of_the_batch_through_all_steps(op_type):
+    layers, feed = recurrent_layers(op_type)
+    feeds = [feed(60, *(60 - 7 * row % 61 for row in range(batch))) for batch in (2, 7, 23)]
+    assert_matches_ort(layers, feeds, threads=3)
+
+
 def test_unusual_activations_stay_on_ort():
     constants = {"w": random(1, 12, FEATURES), "r": random(1, 12, 4)}
     gru = node("GRU", "x w r", "y", hidden_size=4, activations=["Sigmoid", "Relu"])
