@@ -25,7 +25,7 @@ from omep.compilers.embedded.kernels.qgemm.calls import (
     RowLengths,
 )
 from omep.compilers.embedded.selection.kernel import Kernel
-from omep.compilers.embedded.selection.packing import packed_words, rows_of_words
+from omep.compilers.embedded.selection.packing import packed_byte_pairs, packed_words, rows_of_words
 from omep.compilers.embedded.selection.window_rows import (
     can_read_in_place,
     im2col,
@@ -140,6 +140,25 @@ def _as_int16(b: Builder, step: MatMul) -> None:
     b.emit(_with_terms(b, _gemm(b, "qgemm/s16_gemm.c", step, a, _NO_ZERO, weights), step, []))
 
 
+def _as_int16_by_bytes(b: Builder, step: MatMul) -> None:
+    """The weights stay bytes, so an epilogue takes their zero point off."""
+    centred = _wide(step.a).map("sub", _zero(step.a_zero))
+    a = b.dense(Tensor(centred.shape, cast(centred.expr, DType.INT16)))
+    values, zero = retyped(step.b.values, _zero(step.b.zero), DType.INT8)
+    gemm = _gemm(b, "qgemm/s16s8_gemm.c", step, a, _NO_ZERO, packed_byte_pairs(b, _wide(values)))
+    terms = []
+    if zero is not _NO_ZERO:
+        zeros = Tensor(values.shape, zero).permuted([*[None] * (a.rank - 1), 1])
+        terms.append(compute("mul", b.once(_row_sums, _wide(a), None).expr, zeros.expr))
+    b.emit(_with_terms(b, gemm, step, terms))
+
+
+def _may_wait_for_weights(b: Builder, step: MatMul) -> bool:
+    """Whether there may be so few rows that reading the weights takes longer than multiplying."""
+    has_few_rows = sym.lowest(step.target.shape[0]) <= b.target.tile_rows
+    return has_few_rows and not isinstance(step, ConvMatMul) and b.is_constant(step.b.values)
+
+
 def retyped(values: Tensor, zero: Expr, dtype: DType) -> tuple[Tensor, Expr]:
     """The same numbers, in the other type of byte."""
     if values.dtype == dtype:
@@ -237,6 +256,15 @@ ROWS = (
         b=_BYTES,
         applies=lambda b, step: b.target.has_byte_dots,
         emit=_as_bytes,
+        gain=_gain,
+    ),
+    Kernel(
+        "s16s8_gemm",
+        MatMul,
+        a=_BYTES,
+        b=_BYTES,
+        applies=_may_wait_for_weights,
+        emit=_as_int16_by_bytes,
         gain=_gain,
     ),
     Kernel("s16_gemm", MatMul, a=_BYTES, b=_BYTES, emit=_as_int16, gain=_gain),

@@ -86,9 +86,9 @@ def rows_of_words(b: Builder, a: Tensor) -> Tensor:
     return b.dense(b.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1])))
 
 
-def joined_in_words(values: Tensor, bits: int) -> Tensor:
+def joined_in_words(values: Tensor, bits: int, group: int | None = None) -> Tensor:
     """Neighbours along the first axis share a word. They are int32 that fit so many bits."""
-    group = 32 // bits
+    group = group or 32 // bits
     words = sym.floordiv(values.shape[0], group)
     parts = (
         values.sliced(0, i, words, group).map("and", 2**bits - 1).map("shift_left", i * bits)
@@ -111,3 +111,11 @@ def packed_words(b: Builder, matrix: Tensor, bits: int) -> Tensor:
         matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
     words = joined_in_words(matrix, bits)
     return b.once(_packed_in_pairs, words) if b.target.step_bytes == 8 else packed_panels(b, words)
+
+
+def packed_byte_pairs(b: Builder, matrix: Tensor) -> Tensor:
+    """Packs a B of int32 that fit a byte, with two neighbours along K in each uint16."""
+    if (spare := _spare(b, matrix.shape[0], 16)) != 0:
+        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
+    pairs = joined_in_words(matrix, 8, 2)
+    return packed_panels(b, Tensor(pairs.shape, cast(pairs.expr, DType.UINT16)))

@@ -1,9 +1,19 @@
 """How a MatMul's operands are laid out. The kernels have tests of their own."""
 
 import numpy as np
+import pytest
 
-from tests.compilers.embedded.expressions import Model, check, fed, number, on_this_cpu, op, printed
-from tests.support import random
+from tests.compilers.embedded.expressions import (
+    Model,
+    calls,
+    check,
+    fed,
+    number,
+    on_this_cpu,
+    op,
+    printed,
+)
+from tests.support import integers, random
 
 
 def test_tiny_matrices_that_may_share_their_right_side_lie_together():
@@ -38,3 +48,15 @@ def test_a_float64_matrix_that_is_fed_is_packed_for_the_tile():
     result = op("MatMul", left, right)
     assert "f64_gemm" in printed([result])
     check([result], tolerance=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_bytes_that_avx2_cannot_multiply_stay_bytes_for_few_rows(dtype, machine):
+    def product(*rows):
+        a = fed(*(integers(dtype, count, 301) for count in rows))
+        zeros = number(3, dtype), integers(dtype, 211)
+        return op("MatMulInteger", a, integers(dtype, 301, 211), *zeros)
+
+    few, many = product(1, 2, 3, 7, 40), product(40)
+    assert (calls([few], "s16s8_gemm"), calls([many], "s16_gemm")) == (1, 1)
+    check([few, many], machine=machine)

@@ -199,7 +199,7 @@ def test_auto_leaves_a_shallow_quantised_convolution_to_ort():
     ("cpu", "kernels"),
     [
         ("avx2-vnni", {"u8s8_gemm", "f32_gemm"}),
-        ("avx512", {"u8s8_gemm", "s16_gemm", "f32_gemm"}),
+        ("avx512", {"u8s8_gemm", "s16s8_gemm", "f32_gemm"}),
         ("avx512-bf16", {"u8s8_gemm", "bf16_gemm"}),
     ],
 )
