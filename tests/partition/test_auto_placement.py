@@ -114,3 +114,14 @@ def test_an_integer_product_needs_more_than_a_few_terms(depth, is_taken):
     rows = fed(np.zeros((6000, depth), np.uint8))
     result = op("MatMulInteger", rows, np.ones((depth, 256), np.int8), number(3, np.uint8))
     assert bool(placed(result).regions) == is_taken
+
+
+def test_loops_that_spare_only_a_dispatch_are_declined_if_they_may_be_large():
+    x = op("Transpose", dynamic((64, 197, 4)), perm=[1, 0, 2])
+    assert not placed(op("Greater", x, x)).regions
+
+
+def test_a_join_of_unknown_lengths_keeps_the_order_of_its_plain_part():
+    turned = op("Transpose", fed((64, 7), (64, 9)))
+    result = op("Neg", op("Concat", turned, fed((300, 64), (5, 64)), axis=0))
+    assert calls([result], "transpose") == 1

@@ -155,9 +155,9 @@ class Builder:
         if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
             self.expect_loss(value, 1)
-        if value.is_view or _is_turned(value, target.innermost_axis()):
-            # ORT copies and transposes as fast.
-            self.expect_loss(value, TIE)
+        # ORT copies and transposes as fast. Any other loop must still gain something of its own.
+        is_copy = value.is_view or _is_turned(value, target.innermost_axis())
+        self.expect_loss(value, TIE if is_copy else TIE / 4)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):

@@ -49,6 +49,12 @@ def _is_of_float_views(step: MatMul) -> bool:
     return is_float and step.a.has_unit_stride(-1) and step.b.values.is_view
 
 
+def _is_shared(weights: Tensor) -> bool:
+    """Whether several heads take the same weights, which the kernel would compute for each."""
+    batch = zip(weights.shape[:-2], weights.strides[:-2], strict=True)
+    return any(stride == 0 and sym.lowest(size) > 1 for size, stride in batch)
+
+
 class _Fusion:
     def __init__(self, program: Program) -> None:
         self.readers, self.writers = program.readers(), program.writers()
@@ -73,6 +79,7 @@ class _Fusion:
             # The kernel is made for many keys.
             or second.a.shape[-1] == 1
             or second.b.values.buffer is second.a.buffer
+            or _is_shared(second.a)
         ):
             return
         weights = _link(second.a, softmax.target)

@@ -31,7 +31,7 @@ _GAIN = 1e-6
 _ROW_GAIN, _TERM_GAIN, _TERM_LOSS = 1e-2, 5e-5, 1e-5
 #: With no more columns than this, dot products beat a mostly empty register tile.
 _FEW_COLUMNS = 3
-_MANY_ROWS, _SHORT_DOT = 64, 32
+_MANY_ROWS, _SHORT_DOT, _FEW_TERMS = 64, 32, 8
 #: Microseconds lost on a multiply-add where ORT is about as fast: a tenth of its time.
 _TIE_LOSS = 3e-6
 #: Microseconds lost on each result: of a tile, and of a short dot product.
@@ -40,9 +40,10 @@ _FLOAT32 = [DType.FLOAT32]
 
 
 def _gain(b: Builder, step: MatMul) -> float:
-    """A loss if the tiles stay half empty."""
+    """A loss if the tiles stay half empty, or have only a few terms."""
     is_narrow = sym.highest(step.target.shape[-1]) * step.a.dtype.bits // 32 < b.target.panel
-    return sym.hint(step.multiplications) * (-_GAIN if is_narrow else _GAIN)
+    terms = sym.hint(step.a.shape[-1])
+    return sym.hint(step.target.count) * _GAIN * (-terms if is_narrow else terms - _FEW_TERMS)
 
 
 def _unpacked_gain(b: Builder, step: MatMul) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from omep.compilers.embedded.builder import Builder
+from omep.compilers.embedded.builder import TIE, Builder, storing_cost
 from omep.compilers.embedded.ir.arithmetic import cast, constant
 from omep.compilers.embedded.ir.steps import MatMul
 from omep.compilers.embedded.ir.tensor import Tensor
@@ -16,8 +16,8 @@ _TINY, _FEW_ROWS = 8, 16
 #: With no larger a K than this, writing the results is all the work.
 _THIN = 3
 _SHORT_DOT = 16
-#: Microseconds for a multiply-add: what unrolling saves, and what a reduction loses.
-_GAIN, _LOSS = 1e-6, 3e-4
+#: Microseconds that a reduction loses on a multiply-add.
+_LOSS = 3e-4
 _WIDE_TYPES = (DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32, DType.UINT64)
 
 
@@ -28,6 +28,12 @@ def _is_tiny(b: Builder, step: MatMul) -> bool:
     is_column = n == 1 and sym.highest(k) <= _SHORT_DOT
     is_small = sym.highest(n) < _TINY and sym.highest(step.target.shape[-2]) <= _FEW_ROWS
     return isinstance(k, int) and k > 0 and (is_thin or is_column or (k <= _TINY and is_small))
+
+
+def _unrolled_gain(b: Builder, step: MatMul) -> float:
+    """ORT writes long rows as fast, but its tiles waste most of their lanes on short ones."""
+    is_wide = sym.lowest(step.target.shape[-1]) >= _TINY
+    return storing_cost(step.target) * (-TIE / 4 if is_wide else TIE)
 
 
 def unrolled(b: Builder, step: MatMul) -> Tensor:
@@ -59,7 +65,7 @@ UNROLLED = Kernel(
     b=C_FLOATS,
     applies=_is_tiny,
     emit=lambda b, step: b.store(step.target, unrolled(b, step)),
-    gain=lambda b, step: sym.hint(step.multiplications) * _GAIN,
+    gain=_unrolled_gain,
 )
 REDUCTION = Kernel(
     "reduction loop",

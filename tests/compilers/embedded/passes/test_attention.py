@@ -173,3 +173,9 @@ def test_heads_of_one_element_stay_loops():
     result = attend(scores_of(q, k), v)
     assert calls([result], "attention") == 0
     check([result])
+
+
+def test_weights_that_several_heads_share_are_computed_once():
+    result = attend(scores_of(fed((1, 50, 8)), fed((1, 20, 8))), fed((10, 20, 4)))
+    assert calls([result], "attention") == 0
+    check([result])

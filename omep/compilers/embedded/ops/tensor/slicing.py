@@ -120,15 +120,19 @@ def concatenate(b: Builder, inputs: list[Tensor], axis: int, *, row_major: bool 
 
 
 def _commonest_order(parts: list[Tensor], axis: int) -> tuple[int, ...]:
-    """The order of axes in which most elements lie already. Unknown lengths count alike."""
+    """The order of axes in which most elements lie already.
+
+    Unknown lengths count alike, and a tie between them goes to ONNX's own order.
+    """
     lengths = (x.shape[axis] for x in parts)
     typical = max((sym.hint(n) for n in lengths if not isinstance(n, int)), default=0)
     widest = max(len(x.expr.axes) for x in parts)
     elements: Counter[tuple[int, ...]] = Counter()
     for x in parts:
         if len(x.expr.axes) == widest:
-            length = x.shape[axis]
-            elements[tuple(x.memory_order())] += length if isinstance(length, int) else typical
+            length, order = x.shape[axis], x.memory_order()
+            guess = typical + (order == sorted(order))
+            elements[tuple(order)] += length if isinstance(length, int) else guess
     return elements.most_common(1)[0][0]
 
 
