@@ -183,6 +183,11 @@ def hint(size: Size) -> int:
     return size if isinstance(size, int) else size.hint
 
 
+def typical_count(shape: Iterable[Size]) -> int:
+    """Of elements. A computed size may come out as 0 from typical ones, but seldom is."""
+    return math.prod(size if isinstance(size, int) else max(size.hint, 1) for size in shape)
+
+
 def lowest(size: Size) -> float:
     return size if isinstance(size, int) else size.low
 

@@ -14,7 +14,7 @@ from omep.native.cpu import named_cpu
 from omep.options import parse_options
 from omep.partition.placement import partition
 from tests.compilers.embedded.expressions import Model, calls, dynamic, fed, number, op
-from tests.support import random
+from tests.support import int64, random
 
 MASKS = fed(random(1, 50, 384) > 0, random(2, 9, 384) > 0)
 
@@ -116,12 +116,29 @@ def test_an_integer_product_needs_more_than_a_few_terms(depth, is_taken):
     assert bool(placed(result).regions) == is_taken
 
 
-def test_loops_that_spare_only_a_dispatch_are_declined_if_they_may_be_large():
-    x = op("Transpose", dynamic((64, 197, 4)), perm=[1, 0, 2])
-    assert not placed(op("Greater", x, x)).regions
-
-
 def test_a_join_of_unknown_lengths_keeps_the_order_of_its_plain_part():
     turned = op("Transpose", fed((64, 7), (64, 9)))
     result = op("Neg", op("Concat", turned, fed((300, 64), (5, 64)), axis=0))
     assert calls([result], "transpose") == 1
+
+
+def _rows_of(width, dtype=np.float32):
+    return fed(*(random(count, width, dtype=dtype) for count in (50, 100)))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        op("Sigmoid", op("MatMul", _rows_of(20), random(20, 1))),
+        op(
+            "MatMul",
+            op("Sub", _rows_of(48, float), random(48, dtype=float)),
+            random(48, 6, dtype=float),
+        ),
+        op("Tanh", op("MatMul", op("Reshape", _rows_of(32), int64(50, -1, 32)), random(32, 128))),
+        op("Mul", op("Sub", _rows_of(10), random(10)), random(10)),
+    ],
+    ids=["one column", "float64", "inferred size", "short rows"],
+)
+def test_small_models_on_many_rows_are_taken(result):
+    assert not placed(result).refusals

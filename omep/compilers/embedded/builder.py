@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -54,9 +53,7 @@ class UnsupportedError(Exception):
 
 def storing_cost(x: Tensor) -> float:
     """Microseconds to write a tensor and read it back, at typical sizes."""
-    # A size that a run computes may come out as 0 from typical ones, but it seldom is.
-    sizes = (size if isinstance(size, int) else max(sym.hint(size), 1) for size in x.shape)
-    return math.prod(sizes) * x.dtype.numpy.itemsize * 1e-4
+    return sym.typical_count(x.shape) * x.dtype.numpy.itemsize * 1e-4
 
 
 def _has_only_bytes(x: Tensor) -> bool:
@@ -155,9 +152,9 @@ class Builder:
         if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
             self.expect_loss(value, 1)
-        # ORT copies and transposes as fast. Any other loop must still gain something of its own.
-        is_copy = value.is_view or _is_turned(value, target.innermost_axis())
-        self.expect_loss(value, TIE if is_copy else TIE / 4)
+        if value.is_view or _is_turned(value, target.innermost_axis()):
+            # ORT copies and transposes as fast.
+            self.expect_loss(value, TIE)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)
             if isinstance(offset, int) and (element := value_at(value.expr, index)):

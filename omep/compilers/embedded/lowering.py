@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import cast
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
+from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import constant, cost
 from omep.compilers.embedded.ir.expr import Buffer, Compute, Const, Load, Scalar, loads, walk
 from omep.compilers.embedded.ir.steps import Check, Program
@@ -95,7 +95,9 @@ class GraphLowering:
                 settled[name] = self._settle(name, result)
         self.values.update(settled)
         if node.op_type in _ORTS_LEAD and operation[0].dtype == DType.FLOAT32:
-            b.expect_loss(operation[0], _ORTS_LEAD[node.op_type])
+            # An epilogue finds its operand in the cache.
+            is_epilogue = operation[0].is_view and b.follows_kernel(operation[0])
+            b.expect_loss(operation[0], _ORTS_LEAD[node.op_type] - TIE * is_epilogue)
         counts = (tensor.count for tensor in (*operation.present, *settled.values()))
         growth = 1 if all(isinstance(count, int) for count in counts) else _GROWTH
         self.large_gain = _NODE_COST + (b.gain - _NODE_COST) * growth

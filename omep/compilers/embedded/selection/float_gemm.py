@@ -43,14 +43,16 @@ def _gain(b: Builder, step: MatMul) -> float:
     """A loss if the tiles stay half empty, or have only a few terms."""
     is_narrow = sym.highest(step.target.shape[-1]) * step.a.dtype.bits // 32 < b.target.panel
     terms = sym.hint(step.a.shape[-1])
-    return sym.hint(step.target.count) * _GAIN * (-terms if is_narrow else terms - _FEW_TERMS)
+    return (
+        sym.typical_count(step.target.shape) * _GAIN * (-terms if is_narrow else terms - _FEW_TERMS)
+    )
 
 
 def _unpacked_gain(b: Builder, step: MatMul) -> float:
     """ORT does the same work as fast, unless B is a few columns that it pads to a vector."""
     k, n = step.b.values.shape[-2:]
     if sym.highest(n) <= _FEW_COLUMNS and has_constant_matrix(b, step):
-        return sym.hint(step.multiplications) * _GAIN
+        return sym.typical_count(step.a.shape) * _TERM_GAIN
     is_short_dot = sym.hint(k) < _SHORT_DOT and sym.hint(n) <= _FEW_COLUMNS
     per_result = _SHORT_DOT_LOSS if is_short_dot else _STORE_LOSS
     return -sym.hint(step.target.count) * per_result - sym.hint(step.multiplications) * _TIE_LOSS

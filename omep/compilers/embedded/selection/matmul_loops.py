@@ -73,5 +73,5 @@ REDUCTION = Kernel(
     a=_WIDE_TYPES,
     b=_WIDE_TYPES,
     emit=_as_reduction,
-    gain=lambda b, step: -sym.hint(step.multiplications) * _LOSS,
+    gain=lambda b, step: -sym.typical_count((*step.target.shape, step.a.shape[-1])) * _LOSS,
 )

@@ -13,6 +13,7 @@ from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
 from omep.compilers.embedded.ir.expr import Compute, Const, Expr
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, operator
+from omep.graph import symbolic as sym
 from omep.graph.model import HALVES, DType
 
 FLOATS = (DType.FLOAT32, DType.FLOAT64)
@@ -44,6 +45,8 @@ _FUNCTIONS = (
 
 #: Inputs of one operator that a loop reads at once. More would overrun the CPU's prefetchers.
 _MOST_OPERANDS = 16
+#: Microseconds saved on each row to which a vector of such a length is broadcast.
+_RUN_GAIN, _SHORT_RUNS = 8e-3, range(2, 65)
 
 #: Constant exponents that need no logarithm. Integers have only the first few.
 _POWERS: dict[float, Callable[[Expr], Expr]] = {
@@ -102,7 +105,18 @@ def _folded(b: Builder, op: str, operands: list[Tensor]) -> Tensor:
 
 @operator(*_DIRECT)
 def lower_direct(b: Builder, op: Operation) -> Tensor:
-    return _folded(b, _DIRECT[op.type], op.present)
+    result = _folded(b, _DIRECT[op.type], op.present)
+    if len(op.present) == 2 and (
+        _has_short_runs(b, *op.present) or _has_short_runs(b, op[1], op[0])
+    ):
+        b.gain += sym.typical_count(result.shape[:-1]) * _RUN_GAIN
+    return result
+
+
+def _has_short_runs(b: Builder, x: Tensor, vector: Tensor) -> bool:
+    """Whether ORT would make a call for each short row. After a matmul it has a bias instead."""
+    is_short = vector.rank > 0 and vector.count == vector.shape[-1] and vector.count in _SHORT_RUNS
+    return is_short and x.rank > 1 and x.innermost_axis() == x.rank - 1 and not b.follows_kernel(x)
 
 
 @operator(*_MIRRORED)
