@@ -142,3 +142,7 @@ def _rows_of(width, dtype=np.float32):
 )
 def test_small_models_on_many_rows_are_taken(result):
     assert not placed(result).refusals
+
+
+def test_the_sign_of_halves_is_left_to_orts_narrow_kernel():
+    assert not placed(op("Sign", fed(np.zeros((256, 1000), np.float16)))).regions

@@ -174,7 +174,8 @@ class Builder:
         axis = target.innermost_axis()
         if axis is not None and axis != x.innermost_axis():
             widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
-            matrices = (load for load in loads(x.expr) if len(load.axes) > 1)
+            indices = {i for load in loads(x.expr) if load.shift for i in loads(load.shift)}
+            matrices = (y for y in loads(x.expr) if len(y.axes) > 1 and y not in indices)
             steps = (_step_along(load, axis, x.shape) for load in (*widest, *matrices))
             if min(filter(None, steps), default=0) > _SHORT_STRIDE:
                 # Compute along the operands' own rows, and then only transpose.

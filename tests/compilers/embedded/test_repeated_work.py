@@ -107,3 +107,10 @@ def test_rows_that_may_be_gathered_many_times_are_turned_first():
     text = printed([result])
     assert text.index("call transpose") < text.index("loop out0")
     check([result])
+
+
+def test_gathered_rows_are_copied_whole_before_they_are_transposed():
+    rows = op("Gather", fed((128, 96)), fed(np.arange(800).reshape(80, 10) % 128))
+    result = op("Transpose", rows, perm=[0, 2, 1])
+    assert calls([result], "transpose") == 1
+    check([result])

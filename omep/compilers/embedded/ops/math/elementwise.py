@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from omep.compilers.embedded.builder import Builder, UnsupportedError
+from omep.compilers.embedded.builder import TIE, Builder, UnsupportedError
 from omep.compilers.embedded.ir.arithmetic import cast, compute, constant
-from omep.compilers.embedded.ir.expr import Compute, Const, Expr
+from omep.compilers.embedded.ir.expr import Compute, Const, Expr, loads
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.registry import COMPUTED, Operation, operator
 from omep.graph import symbolic as sym
@@ -169,6 +169,9 @@ def lower_sign(b: Builder, op: Operation) -> Tensor:
         below = compute("where", compute("less", x, 0), -1, x)
         return compute("where", compute("less", 0, x), 1, below)
 
+    if any(load.dtype in HALVES for load in loads(op[0].expr)):
+        # ORT does not widen them, so there is no copy to spare.
+        b.expect_loss(op[0], 1 + TIE)
     return b.elementwise(sign, op[0])
 
 
