@@ -20,6 +20,7 @@ _BYTES_PER_MICROSECOND = 20_000
 #: A cut costs so many times as much where it also takes back the gain of a spared store.
 _UNSTORED = 3
 #: Where the nodes' dynamic sizes are large, a tensor at a cut is at least so many times as large.
+#: A copy that ORT would not make at all counts that twice over, as the nodes' own large gains do.
 _GROWTH = 64
 #: Only a large gain is worth a cut that rounds.
 _ROUNDING = 200.0
@@ -63,6 +64,8 @@ def net_gain(links: Links, nodes: Sequence[int], survey: Survey) -> float:
         time *= _UNSTORED if name in survey.unstored and name in outputs else 1
         shape = _type_of(name, links.graph, survey).shape
         is_static = shape is not None and all(isinstance(size, int) for size in shape)
-        traffic = [traffic[0] + time, traffic[1] + time * (1 if is_static else _GROWTH)]
+        is_copy = name in outputs and links.op_type(links.producer[name]) in _VIEWS
+        growth = 1 if is_static else _GROWTH**2 if is_copy else _GROWTH
+        traffic = [traffic[0] + time, traffic[1] + time * growth]
     gains = survey.gains_at_sizes(nodes)
     return min(gain - time for gain, time in zip(gains, traffic, strict=False)) - cost

@@ -146,3 +146,11 @@ def test_small_models_on_many_rows_are_taken(result):
 
 def test_the_sign_of_halves_is_left_to_orts_narrow_kernel():
     assert not placed(op("Sign", fed(np.zeros((256, 1000), np.float16)))).regions
+
+
+def test_a_comparison_gains_nothing_and_the_reshape_before_it_would_be_a_copy():
+    x = _rows_of(64)
+    length = op(
+        "Mul", op("Shape", x, end=1), op("Neg", op("Neg", op("Abs", op("Shape", x, start=1))))
+    )
+    assert not placed(op("Equal", op("Reshape", x, length), fed((1,), (1,)))).regions

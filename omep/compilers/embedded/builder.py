@@ -152,8 +152,8 @@ class Builder:
         if cost(value.expr) and _has_only_bytes(value):
             # A vector has as few lanes for bytes as for floats, where ORT fills its registers.
             self.expect_loss(value, 1)
-        if value.is_view or _is_turned(value, target.innermost_axis()):
-            # ORT copies and transposes as fast.
+        if value.is_view or value.dtype == DType.BOOL or _is_turned(value, target.innermost_axis()):
+            # ORT copies, compares and transposes as fast.
             self.expect_loss(value, TIE)
         for index in value.indices() or ():
             offset = target.load.at.offset + dot(target.strides, index)

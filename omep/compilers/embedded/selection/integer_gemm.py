@@ -44,7 +44,7 @@ _GAIN, _LOSS = 3e-7, 3e-5
 _ROW_LOSS, _TIE_LOSS = 1e-2, 2e-6
 #: The same on a byte of weights that is packed in each run.
 _PACKING_LOSS = 2e-4
-_NARROW, _SHALLOW = 32, 16
+_NARROW = 32
 #: A smaller matrix does not repay the measuring of each row.
 _LEAST_BOUNDED_SIDE = 128
 _NO_ZERO = constant(DType.INT32, 0)
@@ -66,7 +66,7 @@ def gain_of(b: Builder, multiplications: Size) -> float:
 def _gain(b: Builder, step: MatMul) -> float:
     """A loss with few columns or terms, or with weights to pack in each run: ORT is as good."""
     gain, (rows, columns) = gain_of(b, step.multiplications), step.target.shape
-    is_narrow = sym.lowest(columns) <= _NARROW or sym.highest(step.a.shape[-1]) < _SHALLOW
+    is_narrow = sym.lowest(columns) <= _NARROW or sym.highest(step.a.shape[-1]) <= _NARROW
     if isinstance(step, ConvMatMul) or (b.is_constant(step.b.values) and not is_narrow):
         return gain
     packing = (
