@@ -55,7 +55,7 @@ class Survey:
 
     def gains_at_sizes(self, nodes: Collection[int]) -> list[float]:
         """Of these nodes together: at typical sizes and, if that is known, at large ones."""
-        known = [self.gains or {}, *[self.large_gains] * bool(self.large_gains)]
+        known = [self.gains or {}, self.large_gains] if self.large_gains else [self.gains or {}]
         return [sum(gains.get(index, 0.0) for index in nodes) for gains in known]
 
 

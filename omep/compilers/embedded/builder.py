@@ -14,7 +14,16 @@ from omep.compilers.embedded.ir.arithmetic import (
     has_function,
     value_at,
 )
-from omep.compilers.embedded.ir.expr import Buffer, Const, Expr, Load, dot, loads, rewrite
+from omep.compilers.embedded.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    dot,
+    full_loads,
+    loads,
+    rewrite,
+)
 from omep.compilers.embedded.ir.steps import Check, Loop, Read, Step, Weights
 from omep.compilers.embedded.ir.symbols import READ
 from omep.compilers.embedded.ir.tensor import (
@@ -35,9 +44,9 @@ from omep.graph.symbolic import Size
 _ROWS_AT_ONCE = 512
 
 #: Lanes this many elements apart, as a pixel's colours are, still share their cache lines.
-_SHORT_STRIDE = 4
-#: So many elements repay a call of the transposing kernel.
-_LARGE = 4096
+SHORT_STRIDE = 4
+#: So many elements repay a transposed copy.
+WORTH_TURNING = 4096
 #: Arithmetic of this cost takes no longer than loading its result from a distant cache.
 _CHEAP_TO_REPEAT = 6
 #: The loss to expect where ORT's kernel is as fast: enough to decline what gains nothing else.
@@ -62,9 +71,8 @@ def _has_only_bytes(x: Tensor) -> bool:
 
 def _is_turned(x: Tensor, axis: int | None) -> bool:
     """Whether neighbours along the axis lie far apart in an operand of full size."""
-    whole = (load for load in loads(x.expr) if load.axes == x.expr.axes)
     return axis is not None and any(
-        stride_length(x.at.strides[axis]) > _SHORT_STRIDE for x in whole
+        stride_length(load.at.strides[axis]) > SHORT_STRIDE for load in full_loads(x.expr)
     )
 
 
@@ -81,7 +89,7 @@ def _step_along(load: Load, axis: int, shape: Shape) -> int:
     stride = load.at.strides[axis]
     # Lanes are shuffled into place only if their distance is known.
     return stride_length(stride) * (
-        1 if isinstance(stride, int) or is_flag(stride) else _SHORT_STRIDE
+        1 if isinstance(stride, int) or is_flag(stride) else SHORT_STRIDE
     )
 
 
@@ -134,8 +142,7 @@ class Builder:
 
     def follows_kernel(self, x: Tensor) -> bool:
         """Whether it is computed from a result of its own size, and so may be an epilogue."""
-        whole = (load for load in loads(x.expr) if load.axes == x.expr.axes)
-        return any(load.buffer in self.varying for load in whole)
+        return any(load.buffer in self.varying for load in full_loads(x.expr))
 
     def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         """``make(self, *arguments)``, or what that gave before, as when weights are shared."""
@@ -173,11 +180,11 @@ class Builder:
         """As ``store``, for a target whose rows may run across those of the value."""
         axis = target.innermost_axis()
         if axis is not None and axis != x.innermost_axis():
-            widest = [load for load in loads(x.expr) if load.axes == x.expr.axes] or loads(x.expr)
+            widest = full_loads(x.expr) or loads(x.expr)
             indices = {i for load in loads(x.expr) if load.shift for i in loads(load.shift)}
             matrices = (y for y in loads(x.expr) if len(y.axes) > 1 and y not in indices)
             steps = (_step_along(load, axis, x.shape) for load in (*widest, *matrices))
-            if min(filter(None, steps), default=0) > _SHORT_STRIDE:
+            if min(filter(None, steps), default=0) > SHORT_STRIDE:
                 # Compute along the operands' own rows, and then only transpose.
                 x = self.in_memory(x)
         self.store(target, x)
@@ -279,7 +286,8 @@ class Builder:
             x = self.for_passes(x, axes)
         while pending:
             # Operands whose rows run across each other would be gathered lane by lane.
-            is_crossed = _is_turned(x, x.innermost_axis()) and sym.highest(x.count) >= _LARGE
+            is_large = sym.highest(x.count) >= WORTH_TURNING
+            is_crossed = is_large and _is_turned(x, x.innermost_axis())
             if any(x.reduces_along(axis) for axis in pending) or is_crossed:
                 x = self.in_memory(x)
             # Take as many of the innermost axes at once as one stride spans.

@@ -248,8 +248,9 @@ class GraphLowering:
 
     def _is_spared_a_store(self, name: str, tensor: Tensor) -> bool:
         users = [self.graph.nodes[position] for position in self._users.get(name, ())]
+        is_epilogue = self.builder.follows_kernel(tensor)
         # Before these it is stored after all, which is free only in a kernel's epilogue.
-        storing = "Transpose" + "|MatMul|Gemm|Scatter" * (not self.builder.follows_kernel(tensor))
+        storing = "Transpose" if is_epilogue else "Transpose|MatMul|Gemm|Scatter"
         return all(
             (user.domain, user.op_type) in OPERATORS and not re.search(storing, user.op_type)
             for user in users

@@ -174,6 +174,11 @@ def loads(expr: Expr) -> list[Load]:
     return [node for node in walk(expr) if isinstance(node, Load)]
 
 
+def full_loads(expr: Expr) -> list[Load]:
+    """Those that are broadcast along none of the expression's axes."""
+    return [load for load in loads(expr) if load.axes == expr.axes]
+
+
 def strided_leaves(expr: Expr) -> list[Strided]:
     return [node for node in walk(expr) if isinstance(node, Strided)]
 

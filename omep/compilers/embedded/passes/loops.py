@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
+from omep.compilers.embedded.builder import SHORT_STRIDE, WORTH_TURNING
 from omep.compilers.embedded.ir.arithmetic import cost, has_function, own_cost
 from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Reduce, loads, rewrite, walk
 from omep.compilers.embedded.ir.steps import Loop, Program, Step
@@ -20,11 +21,9 @@ _WORTH_STORING = 6
 SHORTEST_LANE_REDUCTION = 8
 #: Elements in a matrix for which the call of the transposing kernel pays.
 _SMALLEST_TRANSPOSE = 64
-#: Lanes this many elements apart still share their cache lines.
-_SHORT_STRIDE = 4
 #: So many lines stay in the cache from row to row, however they lie.
 _FEW_STREAMS = 8
-_FEW_ELEMENTS, _LONG_ROW = 4096, 256
+_LONG_ROW = 256
 #: Arithmetic that costs this much takes longer than one more pass over memory.
 _COSTLY = 8
 
@@ -90,7 +89,7 @@ def _is_scalar(node: Expr, value: Tensor) -> bool:
     if not node.axes or value.rank - 1 in node.axes or node.is_bound:
         return False
     if isinstance(node, Reduce):
-        return all(stride_length(x.at.inner) > _SHORT_STRIDE for x in loads(node.body) if x.axes)
+        return all(stride_length(x.at.inner) > SHORT_STRIDE for x in loads(node.body) if x.axes)
     # A long row hides a function's time.
     return has_function(node) and not node.has_reduce and sym.lowest(value.shape[-1]) < _LONG_ROW
 
@@ -113,10 +112,10 @@ def _repeats_costly_work(value: Tensor) -> bool:
 
 def _transposed(x: Tensor) -> tuple[Loop, Expr] | None:
     """For a large view of which each lane would read another cache line: a copy, and its load."""
-    if not x.is_view or stride_length(x.strides[-1]) <= _SHORT_STRIDE:
+    if not x.is_view or stride_length(x.strides[-1]) <= SHORT_STRIDE:
         return None
     axis = next((a for a, s in enumerate(x.strides) if is_flag(s)), None)
-    is_large = sym.highest(x.shape[-1]) > _FEW_STREAMS and sym.highest(x.count) >= _FEW_ELEMENTS
+    is_large = sym.highest(x.shape[-1]) > _FEW_STREAMS and sym.highest(x.count) >= WORTH_TURNING
     if axis is None or not is_large:
         return None
     # An axis that turns out to be broadcast is copied once.

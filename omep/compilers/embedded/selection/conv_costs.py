@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from omep.compilers.embedded.builder import Builder, storing_cost
-from omep.compilers.embedded.ir.expr import Compute, loads
+from omep.compilers.embedded.ir.expr import Compute, full_loads
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ir.windows import Conv, Windows, WindowStep
 from omep.compilers.embedded.kernels.conv.calls import PLANAR_FILTERS
@@ -218,8 +218,7 @@ def turning_back_cycles(step: WindowStep) -> float:
 
 def _reads_input(step: WindowStep) -> bool:
     """A mask or a scale that is broadcast over a later layer's images does not count."""
-    images = step.windows.images.expr
-    return any(x.buffer.input is not None and x.axes == images.axes for x in loads(images))
+    return any(load.buffer.input is not None for load in full_loads(step.windows.images.expr))
 
 
 def doubt(step: WindowStep) -> float:

@@ -132,18 +132,22 @@ def _with_terms(b: Builder, gemm: Gemm, step: MatMul, terms: list[Expr]) -> Gemm
     return replace(gemm, epilogue=Epilogue.of(result)) if result.expr.children else gemm
 
 
+def _centred_int16(step: MatMul) -> Tensor:
+    """A with its zero point taken off."""
+    centred = _wide(step.a).map("sub", _zero(step.a_zero))
+    return Tensor(centred.shape, cast(centred.expr, DType.INT16))
+
+
 def _as_int16(b: Builder, step: MatMul) -> None:
     """Widened with the zero points taken off, which is exact for any types of byte."""
-    centred = _wide(step.a).map("sub", _zero(step.a_zero))
-    a = Tensor(centred.shape, cast(centred.expr, DType.INT16))
+    a = _centred_int16(step)
     weights = packed_words(b, _wide(step.b.values).map("sub", _zero(step.b.zero)), 16)
     b.emit(_with_terms(b, _gemm(b, "qgemm/s16_gemm.c", step, a, _NO_ZERO, weights), step, []))
 
 
 def _as_int16_by_bytes(b: Builder, step: MatMul) -> None:
     """The weights stay bytes, so an epilogue takes their zero point off."""
-    centred = _wide(step.a).map("sub", _zero(step.a_zero))
-    a = b.dense(Tensor(centred.shape, cast(centred.expr, DType.INT16)))
+    a = b.dense(_centred_int16(step))
     values, zero = retyped(step.b.values, _zero(step.b.zero), DType.INT8)
     gemm = _gemm(b, "qgemm/s16s8_gemm.c", step, a, _NO_ZERO, packed_byte_pairs(b, _wide(values)))
     terms = []

@@ -104,18 +104,20 @@ def _packed_in_pairs(b: Builder, words: Tensor) -> Tensor:
     return packed_panels(b, b.reshape(pairs, (steps, 2 * n)), 2 * b.target.panel)
 
 
+def _in_whole_steps(b: Builder, matrix: Tensor, bits: int) -> Tensor:
+    """B with rows of zeros that fill up its last step, for an A of so many bits."""
+    spare = _spare(b, matrix.shape[0], bits)
+    return matrix if spare == 0 else b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
+
+
 def packed_words(b: Builder, matrix: Tensor, bits: int) -> Tensor:
     """Packs a B of integers that fit so many bits. Neighbours along K share a step."""
     matrix = Tensor(matrix.shape, cast(matrix.expr, DType.INT32))
-    if (spare := _spare(b, matrix.shape[0], bits)) != 0:
-        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
-    words = joined_in_words(matrix, bits)
+    words = joined_in_words(_in_whole_steps(b, matrix, bits), bits)
     return b.once(_packed_in_pairs, words) if b.target.step_bytes == 8 else packed_panels(b, words)
 
 
 def packed_byte_pairs(b: Builder, matrix: Tensor) -> Tensor:
     """Packs a B of int32 that fit a byte, with two neighbours along K in each uint16."""
-    if (spare := _spare(b, matrix.shape[0], 16)) != 0:
-        matrix = b.once(Builder.padded, matrix, ((0, spare), (0, 0)))
-    pairs = joined_in_words(matrix, 8, 2)
+    pairs = joined_in_words(_in_whole_steps(b, matrix, 16), 8, 2)
     return packed_panels(b, Tensor(pairs.shape, cast(pairs.expr, DType.UINT16)))

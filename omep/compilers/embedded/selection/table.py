@@ -44,7 +44,9 @@ def select(b: Builder, step: Step) -> Kernel[Any]:
     raise UnsupportedError(f"no kernel takes {first.label} with {second.label}")
 
 
-def emit_for_kernel(b: Builder, step: Step) -> None:
-    """Emits a step that a kernel will run, and counts that kernel's gain. For lowerings."""
-    b.gain += select(b, step).gain(b, step)
+def emit_for_kernel(b: Builder, step: Step) -> float:
+    """Emits a step that a kernel will run, and counts and returns its gain. For lowerings."""
+    gain = select(b, step).gain(b, step)
+    b.gain += gain
     b.emit(step)
+    return gain

@@ -35,7 +35,7 @@ omep_work omep_gemm_divide(const omep_runtime *rt, omep_gemm_plan *plan, int64_t
   const double cycles = (double)g->batches * max_size(g->m, TILE_ROWS) * round_up(g->n, LANES) *
                         (words + 8) / (2 * LANES);
   const int64_t threads = omep_useful_threads(rt, cycles);
-  /* One row waits for memory, which is slow to start each new stream, so its units are few. */
+  /* A few rows wait for memory, which is slow to start each new stream, so their units are few. */
   const int64_t long_units = g->n * g->k * plan->format.b_step / (threads * STREAMED_BYTES);
   const bool is_streamed = g->m <= STREAMED_TILE_ROWS && plan->format.b_step;
   const int64_t each = is_streamed ? min_size(long_units + 1, UNITS_PER_THREAD) : UNITS_PER_THREAD;

@@ -14,7 +14,7 @@
 #define PANEL (TILE_VECTORS * LANES)
 /* The bytes of an element of C, and of a step of most microkernels. */
 #define WORD 4
-/* Panels that a single row of A reads at once. */
+/* The most panels that a few rows of A read at once. */
 #define STREAMS 4
 /* Up to so many rows leave registers for more than one panel. */
 #define STREAMED_TILE_ROWS (TILE_ROWS / 2)

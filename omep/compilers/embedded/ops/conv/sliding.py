@@ -103,8 +103,8 @@ def emit_windows(b: Builder, step: WindowStep) -> Tensor:
 
 
 def emit_layer(b: Builder, step: WindowStep) -> None:
-    emit_for_kernel(b, step)
-    b.gain += doubt(step) * select(b, step).gain(b, step)
+    gain = emit_for_kernel(b, step)
+    b.gain += doubt(step) * gain
 
 
 def along(vector: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:
