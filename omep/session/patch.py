@@ -1,4 +1,4 @@
-"""Wraps the one method with which ONNX Runtime's class makes and remakes its sessions.
+"""Wraps the methods with which ONNX Runtime's classes make sessions and compiled models.
 
 The class is patched in place, because libraries import it by name and check ``isinstance``.
 A session that does not use the provider is made exactly as before. The hook runs this module
@@ -16,7 +16,7 @@ from omep._forks import HoldForks
 from omep.errors import OmepError
 from omep.options import PROVIDER_NAME
 from omep.provider import plugin
-from omep.provider.creation import ASKED_KEY
+from omep.provider.creation import ASKED_KEY, Creation, creating
 from omep.session import selection
 from omep.session.opening import open_session
 from omep.session.reports import CREATION
@@ -59,6 +59,7 @@ def patch_onnxruntime() -> OmepError | None:
     create.patched_by_omep = True  # type: ignore[attr-defined]
     setattr(onnxruntime.InferenceSession, _METHOD, create)
     _let_delegates_choose(onnxruntime.SessionOptions)
+    _ignore_policies(onnxruntime.ModelCompiler)
     return None
 
 
@@ -73,6 +74,30 @@ def _let_delegates_choose(settings_class: Any) -> None:
             settings.add_session_config_entry(ASKED_KEY, "1")
 
     settings_class.set_provider_selection_policy_delegate = set_delegate
+
+
+def _ignore_policies(compiler_class: Any) -> None:
+    """A policy alone must not make a compiled model that only opens with omep."""
+    original = compiler_class.__init__
+
+    @functools.wraps(original)
+    def initialize(compiler: Any, sess_options: Any, *args: Any, **kw: Any) -> None:
+        original(compiler, sess_options, *args, **kw)
+        compiler._omep_is_asked = selection.is_set(sess_options, ASKED_KEY)
+
+    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def compile_model(compiler: Any, *args: Any, **kw: Any) -> Any:
+            if getattr(compiler, "_omep_is_asked", False):
+                return method(compiler, *args, **kw)
+            with creating(Creation(may_be_picked=True)):
+                return method(compiler, *args, **kw)
+
+        return compile_model
+
+    compiler_class.__init__ = initialize
+    for name in ("compile_to_bytes", "compile_to_file", "compile_to_stream"):
+        setattr(compiler_class, name, wrap(getattr(compiler_class, name)))
 
 
 def _create(

@@ -1,5 +1,6 @@
 """Stock sessions in a process in which omep has patched ONNX Runtime's class."""
 
+import onnx
 import onnxruntime
 import pytest
 
@@ -33,6 +34,23 @@ def test_a_selection_policy_does_not_ask_for_the_provider(policy, monkeypatch):
     session, providers = placed_on(settings)
     assert providers == session.get_providers() == [CPU]
     assert "not among" in str(omep.report_of(session))
+
+
+@pytest.mark.parametrize("target", ["bytes", "file", "stream"])
+def test_a_selection_policy_leaves_it_out_of_a_compiled_model(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMEP_PLACEMENT", "all")
+    settings = support.session_options()
+    settings.set_provider_selection_policy(onnxruntime.OrtExecutionProviderDevicePolicy.PREFER_CPU)
+    compiler = onnxruntime.ModelCompiler(settings, MODEL.SerializeToString(), True)
+    path = tmp_path / "compiled.onnx"
+    if target == "file":
+        compiler.compile_to_file(str(path))
+    elif target == "bytes":
+        path.write_bytes(compiler.compile_to_bytes())
+    else:
+        with path.open("wb") as file:
+            compiler.compile_to_stream(file.write)
+    assert [n.op_type for n in onnx.load(path).graph.node] == [n.op_type for n in MODEL.graph.node]
 
 
 def ours_of(devices, *_):
