@@ -49,10 +49,12 @@ def _is_of_float_views(step: MatMul) -> bool:
     return is_float and step.a.has_unit_stride(-1) and step.b.values.is_view
 
 
-def _is_shared(weights: Tensor) -> bool:
-    """Whether several heads take the same weights, which the kernel would compute for each."""
+def _is_shared(scores: Tensor, weights: Tensor) -> bool:
+    """Whether several heads take the same scores, which the kernel would compute for each."""
+    uses = sym.exact_quotient(sym.product(weights.shape[:-2]), sym.product(scores.shape[:-2]))
     batch = zip(weights.shape[:-2], weights.strides[:-2], strict=True)
-    return any(stride == 0 and sym.lowest(size) > 1 for size, stride in batch)
+    repeats = (uses or 1, *(size for size, stride in batch if stride == 0))
+    return max(map(sym.lowest, repeats)) > 1
 
 
 class _Fusion:
@@ -79,7 +81,6 @@ class _Fusion:
             # The kernel is made for many keys.
             or second.a.shape[-1] == 1
             or second.b.values.buffer is second.a.buffer
-            or _is_shared(second.a)
         ):
             return
         weights = _link(second.a, softmax.target)
@@ -92,6 +93,7 @@ class _Fusion:
             sizes = first.a.shape[-1], second.b.values.shape[-1]
             # Heads of one element leave the kernel's tiles empty.
             fits = fits_kernel(*sizes) and sizes != (1, 1)
+            fits = fits and not _is_shared(first.target, second.a)
             if scores and is_only_read and fits and second.a.shape[-2] == softmax.value.shape[-2]:
                 shape, k = softmax.value.shape, first.b.values.swapped(-1, -2)
                 score_mod, scale = _without_scale(rewrite(softmax.value.expr, {load: SCORE}.get))  # type: ignore[arg-type]

@@ -176,6 +176,8 @@ def test_heads_of_one_element_stay_loops():
 
 
 def test_weights_that_several_heads_share_are_computed_once():
-    result = attend(scores_of(fed((1, 50, 8)), fed((1, 20, 8))), fed((10, 20, 4)))
-    assert calls([result], "attention") == 0
-    check([result])
+    mask = fed((1, 50, 20), (10, 50, 20))
+    plain, masked = (scores_of(fed((1, 50, 8)), fed((1, 20, 8))) for _ in range(2))
+    results = [attend(x, fed((10, 20, 4))) for x in (plain, op("Add", masked, mask))]
+    assert calls(results, "attention") == 0
+    check(results)
