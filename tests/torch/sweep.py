@@ -26,6 +26,8 @@ UNDEFINED = {
 }
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 LONG_INPUT = 1_000_000
+#: Splitting a long input may give more tensors than torch can trace in an hour.
+MOST_RESULTS = 100
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def check_operator(info, dtypes, options, most_samples, seed=0, dynamic=False, i
             samples = [s for s in samples if _largest(s.input) > 1]
         for sample in _pick(samples, most_samples, seed + turn):
             call = info.op, INPUTS[kind]((sample.input, *sample.args)), sample.kwargs
-            if kind == "plain" or _runs_in_eager_mode(call):
+            if kind == "plain" or _is_traceable(call):
                 calls.append(call)
     return _check(calls, options, dynamic)
 
@@ -86,14 +88,14 @@ def _largest(nest):
     return max((x.numel() for x in pytree.tree_leaves(nest) if torch.is_tensor(x)), default=0)
 
 
-def _runs_in_eager_mode(call):
+def _is_traceable(call):
+    """Whether it runs in eager mode, and gives few enough results."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            _observe(_call_all, [call])
+            return len(_observe(_call_all, [call])) <= MOST_RESULTS
         except Exception:
             return False
-    return True
 
 
 def _on_operands(change):
