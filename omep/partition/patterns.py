@@ -22,6 +22,7 @@ _KEEPS_BLOCKED_LAYOUT = frozenset(
     "QLinearGlobalAveragePool".split()
 )
 _MULTIPLYING = frozenset({"Conv", "Gemm", "MatMul", "QGemm", "QLinearConv", "QLinearMatMul"})
+_POOLS = frozenset({"MaxPool", "AveragePool", "QLinearAveragePool"})
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _quantizers(links: Links, operator: int) -> Iterator[int]:
 
 
 def quantized_networks(links: Links) -> list[Group]:
-    """The layers that hand each other quantized tensors, anchored by those that multiply.
+    """The layers that hand each other quantized tensors, anchored by the costly ones.
 
     ORT converts such a network as a whole, to unsigned bytes and to channels last. A layer at a
     cut misses that and may run in float32, which costs more than the other nodes could gain.
@@ -128,9 +129,19 @@ def quantized_networks(links: Links) -> list[Group]:
             for reader in links.readers.get(name, ()):
                 sets.join(reader, producer)
     return [
-        Group("a quantized network", nodes, [i for i in nodes if links.op_type(i) in _MULTIPLYING])
+        Group("a quantized network", nodes, _costly_layers(links, nodes))
         for nodes in sets.sets(range(len(links.before)))
         if len(nodes) > 1
+    ]
+
+
+def _costly_layers(links: Links, nodes: list[int]) -> list[int]:
+    """Those that multiply, and the pools before a convolution, which are slow channels first."""
+    last = max((i for i in nodes if links.op_type(i) in ("Conv", "QLinearConv")), default=0)
+    return [
+        index
+        for index in nodes
+        if links.op_type(index) in _MULTIPLYING or (links.op_type(index) in _POOLS and index < last)
     ]
 
 

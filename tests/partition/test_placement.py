@@ -144,6 +144,12 @@ def test_a_quantized_network_stays_whole_if_a_layer_that_multiplies_stays():
     assert place(links, "Odd") == ["s p a b q", "e f t g h y"]
 
 
+def test_a_quantized_network_stays_whole_if_a_pool_before_a_convolution_stays():
+    pooled = NETWORK.replace("Odd", "MaxPool")
+    assert place(links_of(pooled), "MaxPool") == ["s p a b q", "e f t g h y"]
+    assert place(links_of(pooled.replace("Gemm", "Conv")), "MaxPool") == ["s", "y"]
+
+
 def test_the_reason_says_when_speed_decided():
     links = links_of(f"{NETWORK}; m MatMul x x; n Add m w; o Neg x")
     refusals = {i: "refused" for i, n in enumerate(links.graph.nodes) if n.op_type == "MatMul"}
