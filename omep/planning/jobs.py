@@ -18,6 +18,7 @@ from omep.errors import CompileError, CompilerKilledError, CompileTimeoutError, 
 from omep.graph.fingerprint import fingerprint
 from omep.graph.links import Links
 from omep.graph.model import Graph, TensorType
+from omep.graph.quantized_pairs import unsigned_activations
 from omep.hashing import digest
 from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
@@ -94,6 +95,7 @@ class RegionBuilder:
         self._identity = build_identity(cache, compiler)
         self._cache = cache
         self._load = load
+        self._unsigned = unsigned_activations(links)
         #: Whether a compiler was killed from outside, so that this attempt proves nothing.
         self.disturbed = False
         self._built: dict[tuple[int, ...], PlannedRegion] = {}
@@ -134,13 +136,8 @@ class RegionBuilder:
     def _attempt(self, job: Job) -> PlannedRegion | Failure:
         if job.nodes in self._built:
             return self._built[job.nodes]
-        region = self.links.cut(job.nodes, self.types)
-        key = job.key or digest(
-            self._compiler.name,
-            self._identity,
-            fingerprint(region, with_weights=self._compiler.embeds_weights).key,
-            repr(region.is_inner),
-        )
+        region = replace(self.links.cut(job.nodes, self.types), unsigned=self._unsigned)
+        key = job.key or self._key(region)
         started = time.monotonic()
         try:
             self._built[job.nodes] = self._region(job, region, key)
@@ -150,6 +147,12 @@ class RegionBuilder:
             self.disturbed |= isinstance(error, CompilerKilledError)
             return Failure(job.nodes, str(error), time.monotonic() - started)
         return self._built[job.nodes]
+
+    def _key(self, region: Graph) -> str:
+        identity = fingerprint(region, with_weights=self._compiler.embeds_weights)
+        unsigned = [number for number, name in enumerate(identity.names) if name in self._unsigned]
+        surroundings = repr((region.is_inner, unsigned))
+        return digest(self._compiler.name, self._identity, identity.key, surroundings)
 
     def _region(self, job: Job, region: Graph, key: str) -> PlannedRegion:
         started = time.monotonic()

@@ -1,8 +1,4 @@
-"""Gives a quantized layer its int8 activations as uint8, wherever ORT does.
-
-AVX2 multiplies bytes only as uint8 by int8. ORT therefore converts each QuantizeLinear that has one
-DequantizeLinear, and runs a layer between two such pairs on that instruction, which may saturate.
-"""
+"""Gives a quantized layer its int8 activations as uint8, wherever ORT does."""
 
 from __future__ import annotations
 
@@ -12,15 +8,17 @@ from omep.compilers.embedded.ops.registry import OMEP
 from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.target import Target
 from omep.graph.links import Links
-from omep.graph.model import DType, Graph
+from omep.graph.model import Graph
+from omep.graph.quantized_pairs import unsigned_activations
 
 
 def unsign_activations(graph: Graph, target: Target) -> Graph:
     if not target.has_avx2 or target.has_byte_dots:
         return graph
-    links, draft = Links(graph), Draft(graph)
-    for position, node in enumerate(graph.nodes):
-        if not _feeds_a_layer_of_bytes(links, position):
+    unsigned = unsigned_activations(Links(graph)) if graph.unsigned is None else graph.unsigned
+    draft = Draft(graph)
+    for node in graph.nodes:
+        if node.op_type != "DequantizeLinear" or node.inputs[0] not in unsigned:
             draft.nodes.append(node)
             continue
         x, zero = (
@@ -29,44 +27,3 @@ def unsign_activations(graph: Graph, target: Target) -> Graph:
         )
         draft.nodes.append(replace(node, inputs=(x, node.inputs[1], zero)))
     return draft.finish(graph.outputs)
-
-
-def _feeds_a_layer_of_bytes(links: Links, position: int) -> bool:
-    """Whether the node ends a converted pair, and a layer between it and another pair follows."""
-    if links.op_type(position) != "DequantizeLinear":
-        return False
-    node = links.graph.nodes[position]
-    layer = _only_reader(links, position, "Conv", "Gemm", "MatMul")
-    if layer is None or _pair_zero(links, links.producer.get(node.inputs[0])) is None:
-        return False
-    first, *others = (links.producer.get(name) for name in links.graph.nodes[layer].inputs if name)
-    if first != position or any(i is None or links.op_type(i) != node.op_type for i in others):
-        return False
-    if (relu := _only_reader(links, layer, "Relu")) is not None:
-        # ORT drops a Relu that quantizing repeats.
-        return _pair_zero(links, _only_reader(links, relu, "QuantizeLinear")) == -128
-    return _pair_zero(links, _only_reader(links, layer, "QuantizeLinear")) is not None
-
-
-def _only_reader(links: Links, position: int, *op_types: str) -> int | None:
-    readers = links.after[position]
-    is_output = not links.outputs.isdisjoint(links.graph.nodes[position].outputs)
-    is_alone = len(readers) == 1 and not is_output and links.op_type(readers[0]) in op_types
-    return readers[0] if is_alone else None
-
-
-def _pair_zero(links: Links, first: int | None) -> int | None:
-    """The zero point of the pair that starts at this node, if ORT converts that pair."""
-    if first is None or links.op_type(first) != "QuantizeLinear":
-        return None
-    second = _only_reader(links, first, "DequantizeLinear")
-    # ORT gives each reader a DequantizeLinear of its own.
-    if second is None or len(links.after[second]) > 1:
-        return None
-    zeros = set()
-    for node in (links.graph.nodes[first], links.graph.nodes[second]):
-        zero = links.graph.constants.get(node.inputs[2]) if len(node.inputs) == 3 else None
-        if zero is None or zero.size != 1 or DType.of(zero) != DType.INT8:
-            return None
-        zeros.add(int(zero.item()))
-    return zeros.pop() if len(zeros) == 1 else None
