@@ -184,10 +184,21 @@ class Builder:
             indices = {i for load in loads(x.expr) if load.shift for i in loads(load.shift)}
             matrices = (y for y in loads(x.expr) if len(y.axes) > 1 and y not in indices)
             steps = (_step_along(load, axis, x.shape) for load in (*widest, *matrices))
-            if min(filter(None, steps), default=0) > SHORT_STRIDE:
+            is_apart = min(filter(None, steps), default=0) > SHORT_STRIDE
+            if is_apart and not self._gains_longer_rows(x, axis):
                 # Compute along the operands' own rows, and then only transpose.
                 x = self.in_memory(x)
         self.store(target, x)
+
+    def _gains_longer_rows(self, x: Tensor, axis: int) -> bool:
+        """Whether to transpose its one large operand first, whose rows may be short and apart."""
+        own, whole = x.innermost_axis(), full_loads(x.expr)
+        if own is None or len(whole) != 1 or x.expr.has_reduce or self.follows_kernel(x):
+            return False
+        is_longer = sym.lowest(x.shape[own]) < self.target.lanes <= sym.highest(x.shape[axis]) / 4
+        others = [y for y in loads(x.expr) if y not in whole and axis in y.axes]
+        lie_along = all(own not in y.axes and is_flag(y.at.strides[axis]) for y in others)
+        return is_longer and bool(others) and lie_along
 
     def in_memory(self, x: Tensor) -> Tensor:
         """A view with whatever strides are cheapest."""

@@ -53,7 +53,7 @@ def _is_shared(scores: Tensor, weights: Tensor) -> bool:
     """Whether several heads take the same scores, which the kernel would compute for each."""
     uses = sym.exact_quotient(sym.product(weights.shape[:-2]), sym.product(scores.shape[:-2]))
     batch = zip(weights.shape[:-2], weights.strides[:-2], strict=True)
-    repeats = (uses or 1, *(size for size, stride in batch if stride == 0))
+    repeats = (1 if uses is None else uses, *(size for size, stride in batch if stride == 0))
     return max(map(sym.lowest, repeats)) > 1
 
 

@@ -175,6 +175,12 @@ def test_heads_of_one_element_stay_loops():
     check([result])
 
 
+def test_scores_that_may_serve_any_number_of_heads_are_fused():
+    result = attend(scores_of(fed((1, 50, 8)), fed((1, 20, 8))), fed((1, 20, 4), (3, 20, 4)))
+    assert calls([result], "attention") == 1
+    check([result])
+
+
 def test_weights_that_several_heads_share_are_computed_once():
     mask = fed((1, 50, 20), (10, 50, 20))
     plain, masked = (scores_of(fed((1, 50, 8)), fed((1, 20, 8))) for _ in range(2))

@@ -36,6 +36,14 @@ def test_costly_work_moves_out_of_short_rows(machine):
     check(results, machine=machine)
 
 
+def test_rows_that_may_be_short_are_transposed_before_a_broadcast(machine):
+    x = op("Transpose", fed(*((3, 50, n) for n in WIDTHS)), perm=[0, 2, 1])
+    result = op("Add", op("Mul", x, random(50)), x)
+    run = printed([result])
+    assert run.index("  call transpose") < run.index("  loop ")
+    check([result], machine=machine)
+
+
 def test_short_reductions_run_across_the_rows(machine):
     x = dynamic(*((19, n) for n in WIDTHS[1:]))
     results = [op("Tanh", op("ReduceSum", x, int64(1))), op("ArgMax", x, axis=1)]
