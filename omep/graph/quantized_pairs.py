@@ -6,13 +6,47 @@ DequantizeLinear, and runs a layer between two such pairs on that instruction, w
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from omep.graph.draft import Draft
 from omep.graph.links import Links
-from omep.graph.model import DType
+from omep.graph.model import DType, Graph, Node
 
 
 def unsigned_activations(links: Links) -> frozenset[str]:
     nodes = enumerate(links.graph.nodes)
     return frozenset(node.inputs[0] for i, node in nodes if _feeds_a_layer_of_bytes(links, i))
+
+
+def with_whole_pairs(region: Graph) -> Graph:
+    """With the halves of such pairs that lie outside it, so that ORT runs it as in the model."""
+    links, draft, unsigned = Links(region), Draft(region), region.unsigned or ()
+
+    def through_floats(node: Node, source: str, result: str) -> None:
+        node = replace(node, name="")  # ORT refuses two nodes of one name.
+        real, same = (draft.new_value(result, None) for _ in range(2))
+        draft.add(node, "DequantizeLinear", (source, *node.inputs[1:]), real)
+        # Without a node between them, ORT would drop both.
+        draft.add(node, "Max", (real,), same)
+        draft.add(node, "QuantizeLinear", (same, *node.inputs[1:]), result)
+
+    ends = {
+        _quantizer_after(links, links.after[position][0])
+        for position, node in enumerate(region.nodes)
+        if node.op_type == "DequantizeLinear" and node.inputs[0] in unsigned
+    }
+    for position, node in enumerate(region.nodes):
+        source = node.inputs[0] if node.op_type == "DequantizeLinear" else ""
+        if source in unsigned and source in region.inputs:
+            through_floats(node, source, inner := draft.new_value(source, None))
+            draft.nodes.append(replace(node, inputs=(inner, *node.inputs[1:])))
+        elif position in ends and node.outputs[0] in region.outputs:
+            inner = draft.new_value(node.outputs[0], None)
+            draft.nodes.append(replace(node, outputs=(inner,)))
+            through_floats(node, inner, node.outputs[0])
+        else:
+            draft.nodes.append(node)
+    return draft.finish(region.outputs)
 
 
 def _feeds_a_layer_of_bytes(links: Links, position: int) -> bool:
@@ -26,10 +60,14 @@ def _feeds_a_layer_of_bytes(links: Links, position: int) -> bool:
     first, *others = (links.producer.get(name) for name in links.graph.nodes[layer].inputs if name)
     if first != position or any(i is None or links.op_type(i) != node.op_type for i in others):
         return False
-    if (relu := _only_reader(links, layer, "Relu")) is not None:
-        # ORT drops a Relu that quantizing repeats.
-        return _pair_zero(links, _only_reader(links, relu, "QuantizeLinear")) == -128
-    return _pair_zero(links, _only_reader(links, layer, "QuantizeLinear")) is not None
+    zero = _pair_zero(links, _quantizer_after(links, layer))
+    # ORT drops a Relu that quantizing repeats.
+    return zero is not None if _only_reader(links, layer, "Relu") is None else zero == -128
+
+
+def _quantizer_after(links: Links, layer: int) -> int | None:
+    relu = _only_reader(links, layer, "Relu")
+    return _only_reader(links, layer if relu is None else relu, "QuantizeLinear")
 
 
 def _only_reader(links: Links, position: int, *op_types: str) -> int | None:

@@ -20,6 +20,7 @@ from omep.errors import OmepWarning
 from omep.graph.links import bodies
 from omep.graph.model import Array, Graph
 from omep.graph.onnx_io import to_model
+from omep.graph.quantized_pairs import with_whole_pairs
 from omep.provider.host_calls import RegionCall
 
 RANDOM_OPS = frozenset(
@@ -110,7 +111,7 @@ class Verifier:
         on_pass: Callable[[], None],
         on_mismatch: Callable[[str], None],
     ) -> None:
-        model = to_model(graph)
+        model = to_model(with_whole_pairs(graph))
         session = _reference_session(model.SerializeToString(), threads, config)
         #: Dropped, with its copies of the weights, once the region is trusted.
         self._reference: tuple[Any, Referee] | None = session, Referee(model, precision)

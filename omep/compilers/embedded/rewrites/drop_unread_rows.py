@@ -13,10 +13,10 @@ from dataclasses import dataclass, field, replace
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.lowering import lower_graph
 from omep.compilers.embedded.ops.registry import OMEP
-from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.rewrites.row_axes import integers, is_causal, reshaped_rows, row_axes
 from omep.compilers.embedded.target import Target
 from omep.graph import symbolic as sym
+from omep.graph.draft import Draft
 from omep.graph.links import Links
 from omep.graph.model import Graph, Node
 from omep.graph.symbolic import Size

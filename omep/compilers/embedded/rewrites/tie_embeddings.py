@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.target import Target
+from omep.graph.draft import Draft
 from omep.graph.model import Graph
 from omep.graph.weight_facts import tied_tables
 

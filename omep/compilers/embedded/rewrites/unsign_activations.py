@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from omep.compilers.embedded.ops.registry import OMEP
-from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.target import Target
+from omep.graph.draft import Draft
 from omep.graph.links import Links
 from omep.graph.model import Graph
 from omep.graph.quantized_pairs import unsigned_activations

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from omep.compilers.embedded.ops.registry import MICROSOFT, OPERATORS, Reads
-from omep.compilers.embedded.rewrites.draft import Draft
 from omep.compilers.embedded.target import Target
+from omep.graph.draft import Draft
 from omep.graph.model import HALVES, DType, Graph, Node
 
 #: Where attention takes its past keys and values. They stay narrow, and so do the present ones.

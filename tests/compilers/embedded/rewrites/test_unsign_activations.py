@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from omep.compilers.embedded.rewrites.unsign_activations import unsign_activations
 from omep.compilers.embedded.target import Target
@@ -55,12 +56,20 @@ def test_layers_that_ort_runs_in_float32_stay_exact():
     assert converted(after, cpu="avx512-vnni") == converted(after, cpu="neon") == 0
 
 
-def test_layers_at_a_cut_give_what_ort_gives():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("verify", [0, 1])
+def test_layers_at_a_cut_give_what_ort_gives(verify):
     """Each has one half of a pair in its region."""
     before = pair(conv(pair(fed((1, 16, 6, 6)), 90)), 80)
     whole = Model([pair(conv(pair(op("Abs", before), 100)))], 21)
     left = {"Abs", "DequantizeLinear", "QuantizeLinear"}
     session = assert_matches_ort(
-        whole.proto, list(whole.feeds()), rtol=0, atol=STEP, exclude_ops="Abs", left=left
+        whole.proto,
+        list(whole.feeds()),
+        rtol=0,
+        atol=STEP,
+        exclude_ops="Abs",
+        left=left,
+        verify=verify,
     )
     assert len(session.report().regions) == 2
