@@ -163,8 +163,8 @@ class Graph:
     opsets: Mapping[str, int]
     #: Whether it is a region with an output that nodes outside it read.
     is_inner: bool = False
-    #: For a region: ``quantized_pairs.unsigned_activations``, which nodes outside it help decide.
-    unsigned: frozenset[str] | None = None
+    #: For a region: the ``byte_layers`` of the whole graph, which nodes outside it help decide.
+    byte_layers: frozenset[str] | None = None
     #: Whether its caller has proved that the inputs' sizes of one name are equal.
     has_proven_names: bool = False
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from omep.compilers.interface import Compiler, RunHandler
 from omep.compilers.manifest import Manifest
 from omep.errors import CompileError, CompilerKilledError, CompileTimeoutError, OmepError
+from omep.graph.byte_layers import byte_layers
 from omep.graph.fingerprint import fingerprint
 from omep.graph.links import Links
 from omep.graph.model import Graph, TensorType
-from omep.graph.quantized_pairs import unsigned_activations
 from omep.hashing import digest
 from omep.native.cache import Cache
 from omep.native.cpu import usable_cores
@@ -95,7 +95,7 @@ class RegionBuilder:
         self._identity = build_identity(cache, compiler)
         self._cache = cache
         self._load = load
-        self._unsigned = unsigned_activations(links)
+        self._byte_layers = byte_layers(links)
         #: Whether a compiler was killed from outside, so that this attempt proves nothing.
         self.disturbed = False
         self._built: dict[tuple[int, ...], PlannedRegion] = {}
@@ -136,7 +136,7 @@ class RegionBuilder:
     def _attempt(self, job: Job) -> PlannedRegion | Failure:
         if job.nodes in self._built:
             return self._built[job.nodes]
-        region = replace(self.links.cut(job.nodes, self.types), unsigned=self._unsigned)
+        region = replace(self.links.cut(job.nodes, self.types), byte_layers=self._byte_layers)
         key = job.key or self._key(region)
         started = time.monotonic()
         try:
@@ -150,8 +150,8 @@ class RegionBuilder:
 
     def _key(self, region: Graph) -> str:
         identity = fingerprint(region, with_weights=self._compiler.embeds_weights)
-        unsigned = [number for number, name in enumerate(identity.names) if name in self._unsigned]
-        surroundings = repr((region.is_inner, unsigned))
+        layers = [i for i, node in enumerate(region.nodes) if self._byte_layers & {*node.outputs}]
+        surroundings = repr((region.is_inner, layers))
         return digest(self._compiler.name, self._identity, identity.key, surroundings)
 
     def _region(self, job: Job, region: Graph, key: str) -> PlannedRegion:

@@ -17,10 +17,10 @@ from omep.comparison.measures import with_padded_rows
 from omep.comparison.rounding import Referee
 from omep.compilers.interface import RunHandler
 from omep.errors import OmepWarning
+from omep.graph.byte_layers import with_whole_pairs
 from omep.graph.links import bodies
 from omep.graph.model import Array, Graph
 from omep.graph.onnx_io import to_model
-from omep.graph.quantized_pairs import with_whole_pairs
 from omep.provider.host_calls import RegionCall
 
 RANDOM_OPS = frozenset(

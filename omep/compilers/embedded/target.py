@@ -67,6 +67,11 @@ class Target:
         return self.has_byte_dots and self.cpu.arch == "aarch64"
 
     @property
+    def may_saturate(self) -> bool:
+        """Whether its only instruction for bytes adds two products in int16."""
+        return self.has_avx2 and not self.has_byte_dots
+
+    @property
     def multiplies_bytes(self) -> bool:
         """Whether there is any instruction for it, exact or not."""
         return self.has_avx2 or self.has_byte_dots

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.rewrites.drop_unread_rows import drop_unread_rows
 from omep.compilers.embedded.rewrites.narrow_scales import narrow_scales
+from omep.compilers.embedded.rewrites.retype_activations import retype_activations
 from omep.compilers.embedded.rewrites.tie_embeddings import tie_embeddings
-from omep.compilers.embedded.rewrites.unsign_activations import unsign_activations
 from omep.compilers.embedded.rewrites.widen_halves import widen_halves
 from omep.compilers.embedded.target import Target
 from omep.graph.model import Graph
@@ -25,6 +25,6 @@ REWRITES: tuple[Rewrite, ...] = (
     *ENABLING,
     tie_embeddings,
     narrow_scales,
-    unsign_activations,
+    retype_activations,
     drop_unread_rows,
 )

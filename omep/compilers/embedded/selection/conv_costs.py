@@ -321,7 +321,7 @@ def qlinear_gain(target: Target, dtype: DType, groups: int, shape: Sequence[int]
     # Lowering counts on sparing a store of the results, but ORT goes from bytes to bytes too,
     # except that on x86 it runs some layers of signed bytes in float32.
     gain = -2e-4 if dtype == DType.INT8 and target.has_avx2 else -5e-4
-    if target.has_avx2 and not target.has_byte_dots and min(count // groups, depth) >= _BOUNDED:
+    if target.may_saturate and min(count // groups, depth) >= _BOUNDED:
         gain += depth * 6e-7
     if groups == 1 and channels % 4 == count % 8 == 0 and count >= 16:
         # ORT's own kernel for such layers quantizes the sums while they are in registers.

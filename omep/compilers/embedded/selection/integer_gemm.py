@@ -234,8 +234,7 @@ def _as_bytes(b: Builder, step: MatMul, is_bounded: bool = False) -> None:
 def _is_worth_bounding(b: Builder, step: MatMul) -> bool:
     k, n = step.b.values.shape
     return (
-        b.target.has_avx2
-        and not b.target.has_byte_dots
+        b.target.may_saturate
         and not _zero(step.a_zero).axes
         and min(sym.lowest(k), sym.hint(n)) >= _LEAST_BOUNDED_SIDE
     )

@@ -7,7 +7,12 @@ from dataclasses import replace
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import compute
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.conv.convolution import has_integer_sums, integer_conv, lower_conv
+from omep.compilers.embedded.ops.conv.convolution import (
+    has_integer_sums,
+    integer_conv,
+    lower_conv,
+    require_like_saturation,
+)
 from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 
@@ -19,6 +24,7 @@ def lower_conv_integer(b: Builder, op: Operation) -> Tensor:
     weights = quantized(b, op[1], None, op.optional(3), 0)
     if not has_integer_sums(x, weights):
         raise UnsupportedError("the input has several zero points")
+    require_like_saturation(b, op, weights)
     return integer_conv(b, replace(op, inputs=(x.real, weights.real)), x, weights)
 
 
