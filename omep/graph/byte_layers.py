@@ -77,6 +77,8 @@ def _runs_on_uint8(links: Links, layer: int) -> bool:
     if bias and any(node.attributes.get(factor, 1) != 1 for factor in ("alpha", "beta")):
         return False
     has_float_bias, last = bool(bias) and not _dequantizer(links, bias), _last_of(links, layer)
+    if last != layer and not _is_dropped(links, last):
+        return False
     if not any(_is_quantizer(links.graph.nodes[reader]) for reader in links.after[last]):
         # Only matrix products have kernels that give floats.
         return node.op_type != "Conv" and not has_float_bias
@@ -88,26 +90,26 @@ def _runs_on_uint8(links: Links, layer: int) -> bool:
 
 
 def _last_of(links: Links, layer: int) -> int:
-    """The layer, or the Relu or Clip after it if ORT drops that because quantizing repeats it."""
-    clip = _only_reader(links, layer, "Relu", "Clip")
-    quantizer = clip and _only_reader(links, links.after[layer][0], "QuantizeLinear")
-    if clip is None or quantizer is None:
+    """The layer, or a Relu or Clip between it and a QuantizeLinear."""
+    if not _only_reader(links, layer, "Relu", "Clip"):
         return layer
-    scale, zero, low, high = (
-        _number(links, node, at) for node in (quantizer, clip) for at in (1, 2)
-    )
+    (clip,) = links.after[layer]
+    return clip if _only_reader(links, clip, "QuantizeLinear") else layer
+
+
+def _is_dropped(links: Links, position: int) -> bool:
+    """Whether the QuantizeLinear after a Relu or a Clip has its effect anyway."""
+    clip, quantizer = (links.graph.nodes[i] for i in (position, *links.after[position]))
+    scale, zero, low, high = (_number(links, n, at) for n in (quantizer, clip) for at in (1, 2))
     if scale is None or zero is None or zero.dtype.kind not in "iu":
-        return layer
-    limits = np.iinfo(zero.dtype)
-    lowest, highest = (scale * np.float32(end - int(zero)) for end in (limits.min, limits.max))
-    slack = np.finfo(np.float32).eps
+        return False
+    limits, slack = np.iinfo(zero.dtype), np.finfo(np.float32).eps
     if clip.op_type == "Relu":
-        is_repeated = zero == limits.min
-    else:
-        is_repeated = (low is None or low - lowest <= slack) and (
-            high is None or highest - high <= slack
-        )
-    return links.after[layer][0] if is_repeated else layer
+        return bool(zero == limits.min)
+    lowest, highest = (scale * np.float32(end - int(zero)) for end in (limits.min, limits.max))
+    cuts_low = low is not None and low - lowest > slack
+    cuts_high = high is not None and highest - high > slack
+    return not (cuts_low or cuts_high)
 
 
 def _ends_up_uint8(links: Links, name: str, user: Node) -> bool:
