@@ -90,16 +90,18 @@ def _runs_on_uint8(links: Links, layer: int) -> bool:
 
 
 def _last_of(links: Links, layer: int) -> int:
-    """The layer, or a Relu or Clip between it and a QuantizeLinear."""
+    """The layer, or a Relu or Clip between it and one other node."""
     if not _only_reader(links, layer, "Relu", "Clip"):
         return layer
     (clip,) = links.after[layer]
-    return clip if _only_reader(links, clip, "QuantizeLinear") else layer
+    return clip if _only_reader(links, clip) else layer
 
 
 def _is_dropped(links: Links, position: int) -> bool:
-    """Whether the QuantizeLinear after a Relu or a Clip has its effect anyway."""
-    clip, quantizer = (links.graph.nodes[i] for i in (position, *links.after[position]))
+    """Whether a QuantizeLinear after a Relu or a Clip has its effect anyway."""
+    clip, quantizer = links.graph.nodes[position], _only_reader(links, position, "QuantizeLinear")
+    if quantizer is None:
+        return False
     scale, zero, low, high = (_number(links, n, at) for n in (quantizer, clip) for at in (1, 2))
     if scale is None or zero is None or zero.dtype.kind not in "iu":
         return False
@@ -129,10 +131,12 @@ def _ends_up_uint8(links: Links, name: str, user: Node) -> bool:
 
 
 def _only_reader(links: Links, position: int, *op_types: str) -> Node | None:
+    """Of one of these types, if any are given."""
     readers = links.after[position]
-    is_output = not links.outputs.isdisjoint(links.graph.nodes[position].outputs)
-    is_alone = len(readers) == 1 and not is_output and links.op_type(readers[0]) in op_types
-    return links.graph.nodes[readers[0]] if is_alone else None
+    if len(readers) != 1 or not links.outputs.isdisjoint(links.graph.nodes[position].outputs):
+        return None
+    reader = links.graph.nodes[readers[0]]
+    return reader if reader.op_type in op_types or not op_types else None
 
 
 def _number(links: Links, node: Node, at: int) -> Array | None:

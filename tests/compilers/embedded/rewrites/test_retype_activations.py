@@ -89,6 +89,7 @@ def test_every_surrounding_gives_what_ort_gives(dtype, lowest):
         near_the_top(op("Relu", images())),
         from_zero(clipped(images(), 6)),
         near_the_top(op("Relu", rows("MatMul"))),
+        op("Neg", op("Relu", rows())),
         rows(bias=[random(24)]),
         near_the_top(rows(bias=bias(), alpha=0.5)),
         near_the_top(rows(bias=bias(), beta=0.5)),

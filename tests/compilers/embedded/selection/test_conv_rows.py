@@ -75,14 +75,14 @@ def test_a_pool_is_a_step_of_its_own():
 @pytest.mark.parametrize(
     ("weights", "group", "kernel"),
     [
-        (integers(np.int8, 32, 16, 3, 3), 1, "u8s8_gemm"),
-        (integers(np.int8, 16, 1, 3, 3), 16, "integer_depthwise_16_3_3"),
-        (integers(np.uint8, 32, 8, 3, 3), 2, "direct_conv"),
+        ((32, 16, 3, 3), 1, "s16_gemm"),
+        ((16, 1, 3, 3), 16, "integer_depthwise_16_3_3"),
+        ((32, 8, 3, 3), 2, "direct_conv"),
     ],
 )
 def test_the_kernel_for_bytes(weights, group, kernel):
     x = fed(integers(np.uint8, 1, 16, 9, 9))
-    assert kernels(op("ConvInteger", x, weights, group=group)) == {kernel}
+    assert kernels(op("ConvInteger", x, integers(np.int8, *weights), group=group)) == {kernel}
 
 
 def test_a_residual_and_its_activation_become_the_epilogue():

@@ -86,7 +86,7 @@ def has_integer_sums(x: Quantized, weights: Quantized) -> bool:
     return x.is_uniform_along(*axes) and weights.is_uniform_along(*axes[1:])
 
 
-def require_like_saturation(b: Builder, op: Operation, weights: Quantized) -> None:
+def _require_like_saturation(b: Builder, op: Operation, weights: Quantized) -> None:
     """ORT runs groups that are not depthwise as GEMMs of bytes, and omep runs them exactly."""
     groups, (count, channels, *_) = op.attribute("group", 1), weights.values.shape
     is_grouped = groups > 1 and (count, channels) != (groups, 1)
@@ -136,7 +136,7 @@ def lower_conv(b: Builder, op: Operation) -> Tensor:
     rank, (count, *window) = sliding.spatial_rank(op), weights_shape(op)
     x, weights = Quantized.behind(op[0]), Quantized.behind(op[1])
     if x and weights:
-        require_like_saturation(b, op, weights)
+        _require_like_saturation(b, op, weights)
     groups = op.attribute("group", 1)
     is_depthwise = groups == count and window[0] == 1 and math.prod(window) <= _MOST_DEPTHWISE_TAPS
     if x and weights and (groups == 1 or is_depthwise) and has_integer_sums(x, weights):

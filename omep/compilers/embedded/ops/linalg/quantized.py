@@ -11,6 +11,7 @@ from omep.compilers.embedded.ir.expr import Compute, Expr
 from omep.compilers.embedded.ir.steps import Weights
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.linalg.weights import matmul_with_matrix
+from omep.compilers.embedded.selection.integer_gemm import retyped
 from omep.graph.model import DType
 
 BYTES = (DType.UINT8, DType.INT8)
@@ -47,6 +48,10 @@ class Quantized:
                     if values.dtype in BYTES and centred.dtype == DType.INT32:
                         return cls(Tensor(x.shape, values), zero, scale)
         return None
+
+    def retyped(self, dtype: DType) -> Quantized:
+        """The same numbers, from this type of byte."""
+        return Quantized(*retyped(self.values, self.zero, dtype), self.scale)
 
     def is_uniform_along(self, *axes: int) -> bool:
         return (self.zero.axes | self.scale.axes).isdisjoint(a % self.values.rank for a in axes)

@@ -11,10 +11,10 @@ from omep.compilers.embedded.ops.conv.convolution import (
     has_integer_sums,
     integer_conv,
     lower_conv,
-    require_like_saturation,
 )
 from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
+from omep.graph.model import DType
 
 
 @operator("ConvInteger", reads=Reads.MEMORY)
@@ -24,7 +24,9 @@ def lower_conv_integer(b: Builder, op: Operation) -> Tensor:
     weights = quantized(b, op[1], None, op.optional(3), 0)
     if not has_integer_sums(x, weights):
         raise UnsupportedError("the input has several zero points")
-    require_like_saturation(b, op, weights)
+    if b.target.may_saturate:
+        # ORT's kernel for this operator is exact, and so is omep's for signed inputs.
+        x = x.retyped(DType.INT8)
     return integer_conv(b, replace(op, inputs=(x.real, weights.real)), x, weights)
 
 

@@ -6,13 +6,11 @@ from omep.compilers.embedded.builder import Builder
 from omep.compilers.embedded.ir.tensor import Tensor
 from omep.compilers.embedded.ops.linalg.quantized import Quantized
 from omep.compilers.embedded.ops.registry import OMEP, Operation, operator
-from omep.compilers.embedded.selection.integer_gemm import retyped
 from omep.graph.model import DType
 
 
 @operator("Retype", domain=OMEP)
 def lower_retype(b: Builder, op: Operation) -> Tensor:
     """The same numbers. If they were dequantized from bytes, now from bytes of another type."""
-    if (x := Quantized.behind(op[0])) is None:
-        return op[0]
-    return Quantized(*retyped(x.values, x.zero, DType(op.attribute("to", 0))), x.scale).real
+    x = Quantized.behind(op[0])
+    return x.retyped(DType(op.attribute("to", 0))).real if x else op[0]

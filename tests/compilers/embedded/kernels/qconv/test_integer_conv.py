@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from omep.compilers.embedded.ops.linalg.quantized import Quantized
 from omep.compilers.embedded.pipeline import survey
 from omep.compilers.embedded.target import Target
 from omep.graph.links import Links
@@ -67,11 +68,23 @@ def every_kind_of_window():
     ]
 
 
-def test_sums_are_orts():
+@pytest.fixture
+def unsigned_inputs(monkeypatch):
+    """Lets ConvInteger, which shows its sums, use the kernels that QLinearConv has on AVX2."""
+    monkeypatch.setattr(Quantized, "retyped", lambda x, dtype: x)
+
+
+def test_sums_are_orts(unsigned_inputs):
+    assert "call u8s8_gemm" in printed(every_kind_of_window())
     check(every_kind_of_window())
 
 
-def test_with_the_vectors_and_tiles_of_avx512():
+def test_conv_integer_never_saturates():
+    """As ``quantize_dynamic`` writes it, with weights that use the whole range."""
+    check([sums(U8, S8, 16, 24, (3, 3), bits=8, group=group) for group in (1, 2)])
+
+
+def test_with_the_vectors_and_tiles_of_avx512(unsigned_inputs):
     with trial((("geometry", "16x32"),)):
         check(every_kind_of_window()[::4])
 
@@ -124,7 +137,7 @@ def test_a_network_goes_from_bytes_to_bytes_with_no_copy_of_its_windows():
 
 
 @pytest.mark.parametrize("level", [0, 8, 40])
-def test_windows_of_any_length_keep_their_bounded_sums_exact(level):
+def test_windows_of_any_length_keep_their_bounded_sums_exact(level, unsigned_inputs):
     """One bright pixel among dim ones: only the windows that hold it must sum in int32."""
     x = (integers(U8, 1, 9, 11, 256) % (level + 1)).astype(U8)
     x[0, 4, 6, 130:250] = 255
