@@ -33,7 +33,7 @@ def byte_layers(links: Links) -> frozenset[str]:
 
 
 def with_whole_pairs(region: Graph) -> Graph:
-    """With the halves of int8 pairs that lie outside it, so that ORT runs it as in the model."""
+    """With the outer halves of those layers' pairs, so that ORT runs it as in the model."""
     links, draft = Links(region), Draft(region)
     layers = [links.producer[name] for name in region.byte_layers or () if name in links.producer]
     starts = {links.producer[region.nodes[layer].inputs[0]] for layer in layers}

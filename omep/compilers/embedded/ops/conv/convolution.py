@@ -86,14 +86,6 @@ def has_integer_sums(x: Quantized, weights: Quantized) -> bool:
     return x.is_uniform_along(*axes) and weights.is_uniform_along(*axes[1:])
 
 
-def _require_like_saturation(b: Builder, op: Operation, weights: Quantized) -> None:
-    """ORT runs groups that are not depthwise as GEMMs of bytes, and omep runs them exactly."""
-    groups, (count, channels, *_) = op.attribute("group", 1), weights.values.shape
-    is_grouped = groups > 1 and (count, channels) != (groups, 1)
-    if is_grouped and b.target.may_saturate and weights.values.dtype == DType.INT8:
-        raise UnsupportedError("without VNNI, ORT's grouped convolution of int8 may saturate")
-
-
 def integer_conv(
     b: Builder, op: Operation, x: Quantized, weights: Quantized, bias: Tensor | None = None
 ) -> Tensor:
@@ -135,11 +127,14 @@ def _quantized_conv(b: Builder, op: Operation, x: Quantized, weights: Quantized)
 def lower_conv(b: Builder, op: Operation) -> Tensor:
     rank, (count, *window) = sliding.spatial_rank(op), weights_shape(op)
     x, weights = Quantized.behind(op[0]), Quantized.behind(op[1])
-    if x and weights:
-        _require_like_saturation(b, op, weights)
     groups = op.attribute("group", 1)
-    is_depthwise = groups == count and window[0] == 1 and math.prod(window) <= _MOST_DEPTHWISE_TAPS
-    if x and weights and (groups == 1 or is_depthwise) and has_integer_sums(x, weights):
+    is_depthwise = groups == count and window[0] == 1
+    # ORT runs other groups as GEMMs of bytes, where omep would run them exactly.
+    may_saturate = b.target.may_saturate and groups > 1 and not is_depthwise
+    if x and weights and may_saturate and weights.values.dtype == DType.INT8:
+        raise UnsupportedError("without VNNI, ORT's grouped convolution of int8 may saturate")
+    has_kernel = groups == 1 or (is_depthwise and math.prod(window) <= _MOST_DEPTHWISE_TAPS)
+    if x and weights and has_kernel and has_integer_sums(x, weights):
         result = _quantized_conv(b, op, x, weights)
     else:
         step = replace(_step_of(b, op, op[0], op[1]), bias=bias_of(op, count))

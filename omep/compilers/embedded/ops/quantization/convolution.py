@@ -7,11 +7,7 @@ from dataclasses import replace
 from omep.compilers.embedded.builder import Builder, UnsupportedError, storing_cost
 from omep.compilers.embedded.ir.arithmetic import compute
 from omep.compilers.embedded.ir.tensor import Tensor
-from omep.compilers.embedded.ops.conv.convolution import (
-    has_integer_sums,
-    integer_conv,
-    lower_conv,
-)
+from omep.compilers.embedded.ops.conv.convolution import has_integer_sums, integer_conv, lower_conv
 from omep.compilers.embedded.ops.quantization.linear import quantize, quantized, require_bytes
 from omep.compilers.embedded.ops.registry import Operation, Reads, operator
 from omep.graph.model import DType

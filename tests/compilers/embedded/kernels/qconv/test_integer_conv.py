@@ -70,7 +70,7 @@ def every_kind_of_window():
 
 @pytest.fixture
 def unsigned_inputs(monkeypatch):
-    """Lets ConvInteger, which shows its sums, use the kernels that QLinearConv has on AVX2."""
+    """A double of the retyping, so that ConvInteger shows the sums of QLinearConv's kernels."""
     monkeypatch.setattr(Quantized, "retyped", lambda x, dtype: x)
 
 
@@ -81,7 +81,8 @@ def test_sums_are_orts(unsigned_inputs):
 
 def test_conv_integer_never_saturates():
     """As ``quantize_dynamic`` writes it, with weights that use the whole range."""
-    check([sums(U8, S8, 16, 24, (3, 3), bits=8, group=group) for group in (1, 2)])
+    full_range = [sums(U8, S8, 16, 24, (3, 3), bits=8, group=group) for group in (1, 2)]
+    check([*full_range, *every_kind_of_window()])
 
 
 def test_with_the_vectors_and_tiles_of_avx512(unsigned_inputs):
