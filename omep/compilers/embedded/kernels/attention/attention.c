@@ -4,6 +4,9 @@
 
 /* With fewer keys, the kernel for a few queries spends its time between the products. */
 #define KEYS_WORTH_STREAMING 64
+/* Its sum across the lanes, for one query and key, takes as long as the kernel for many queries
+ * spends on this many elements of a key and a value. */
+#define ELEMENTS_PER_LANE_SUM 7
 
 INLINE int64_t mapped(const omep_batch *batch, int64_t position) {
   return batch->sizes ? batch_offset(batch, position) : position;
@@ -40,6 +43,8 @@ INLINE bool is_streamable(const omep_matrices *x) { return x->column == 1 || x->
 static bool is_few(const omep_attention_args *t, const omep_cache_type *type, int64_t keys) {
   if (keys == 0 || t->query_rows || !is_streamable(&t->k) || !is_streamable(&t->v)) return false;
   if (keys < KEYS_WORTH_STREAMING) return t->queries <= LANES / 4;
+  const bool is_narrow = t->head_size + t->value_size < t->queries * ELEMENTS_PER_LANE_SUM;
+  if (t->queries > 1 && t->k.column == 1 && is_narrow) return false;
   const bool reads_once = t->group == 1 && is_plain(t, type);
   return t->queries <= (reads_once ? LANES * 5 / 8 : LANES);
 }

@@ -4,9 +4,9 @@
 #include "attention/heads.h"
 
 #define MOST_ROWS 24
-/* Keys to a block. Transposed ones lie in runs of this length, which must be longer. */
-#define PLAIN_KEYS 64
-#define TRANSPOSED_KEYS 256
+/* A block takes as many keys as give this many scores, which stay in the L1 cache. */
+#define BLOCK_SCORES 6144
+#define SHORTEST_SPAN 64
 /* Spans are cut until there are this many units. The number of threads has no say, so that it
  * does not change the answers. */
 #define ENOUGH_UNITS 16
@@ -104,14 +104,6 @@ static void write_row(const few_plan *plan, const query_row *row, const float *s
   zero_empty_rows(t, &row->head, row->query, 1, peak, total);
 }
 
-/* The first keys and values that the group of head `next` reads. */
-static void aim_at_group(const few_plan *plan, int64_t next, const void **places) {
-  const omep_attention_args *t = plan->args;
-  const omep_head head = omep_head_at(t, plan->type, next);
-  const int64_t offset = keys_seen(t, &head, 0).first * t->k.row * plan->type->bytes;
-  places[0] = head.k + offset, places[1] = head.v + offset;
-}
-
 static void attend_span(const void *context, int64_t unit) {
   const few_plan *plan = context;
   const omep_attention_args *t = plan->args;
@@ -120,7 +112,7 @@ static void attend_span(const void *context, int64_t unit) {
   const int64_t count = rows_of_chunk(plan, unit / plan->spans, rows);
   const key_range span = span_of(plan, rows, count, unit % plan->spans);
   const bool k_is_plain = t->k.column == 1, v_is_plain = t->v.column == 1;
-  const int64_t block = k_is_plain && v_is_plain ? PLAIN_KEYS : TRANSPOSED_KEYS;
+  const int64_t block = even_part(span.end - span.first, BLOCK_SCORES / count, LANES);
   const int64_t q_row = round_up(t->head_size, LANES), state_row = plan->state_floats;
   float q[count * q_row] ALIGNED, scores[count * block] ALIGNED, own[count * state_row] ALIGNED;
   float *states = plan->states ? plan->states + unit * plan->chunk_rows * state_row : own;
@@ -145,23 +137,9 @@ static void attend_span(const void *context, int64_t unit) {
                           .ldc = state_row,
                           true};
   const int64_t k_step = t->k.row * type->bytes, v_step = t->v.row * type->bytes;
-  const bool has_no_gaps = k_is_plain && v_is_plain && t->k.row == t->head_size &&
-                           t->v.row == t->head_size && t->value_size == t->head_size;
-  const int64_t next_head = (unit / plan->spans / plan->chunks + 1) * t->group;
-  const int64_t block_keys = even_part(span.end - span.first, block, LANES);
-  for (int64_t first = span.first; first < span.end; first += block_keys) {
-    const int64_t keys = score.n = weigh.k = min_size(block_keys, span.end - first);
+  for (int64_t first = span.first; first < span.end; first += block) {
+    const int64_t keys = score.n = weigh.k = min_size(block, span.end - first);
     score.b = rows[0].head.k + first * k_step, weigh.b = rows[0].head.v + first * v_step;
-    score.prefetch[0] = weigh.prefetch[0] = 0;
-    const bool ends_group = first + keys == rows[count - 1].seen.end;
-    /* After the last keys there may be no pages, and those are slow to prefetch. */
-    const int64_t ahead = ends_group && next_head == t->heads ? 0 : keys;
-    score.prefetch_distance = ahead * k_step, weigh.prefetch_distance = ahead * v_step;
-    if (has_no_gaps && keys >= PLAIN_KEYS / 4) {
-      score.prefetch[0] = score.b + ahead * k_step, score.prefetch[1] = weigh.b + ahead * v_step;
-      if (ends_group && ahead) aim_at_group(plan, next_head, score.prefetch);
-      for (int i = 0; i < 2; i++) weigh.prefetch[i] = score.prefetch[i] + keys * k_step / 2;
-    }
     (k_is_plain ? type->multiply_transposed : type->multiply)(&score);
     for (int64_t r = 0; r < count; r++) {
       update_softmax(plan, rows + r, scores + r * block, first, keys, states + r * state_row);
@@ -187,7 +165,7 @@ int omep_attend_few(omep_runtime *rt, const omep_attention_args *t, const omep_c
   plan.chunks = ceil_div(t->group * t->queries, plan.chunk_rows);
   const int64_t chunks = t->heads / t->group * plan.chunks, sizes = t->head_size + t->value_size;
   if (t->window) keys = min_size(keys, t->window + t->queries);
-  plan.spans = max_size(min_size(keys / PLAIN_KEYS, ceil_div(ENOUGH_UNITS, chunks)), 1);
+  plan.spans = max_size(min_size(keys / SHORTEST_SPAN, ceil_div(ENOUGH_UNITS, chunks)), 1);
   const int64_t key_cycles =
       max_size(sizes * type->bytes / BYTES_PER_CYCLE, plan.chunk_rows * (sizes + 32) / LANES);
   const int64_t unit_floats = plan.chunk_rows * plan.state_floats;

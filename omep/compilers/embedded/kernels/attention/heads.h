@@ -17,10 +17,6 @@ typedef struct {
   float *c;
   int64_t lda, ldb, ldc;
   bool accumulate;
-  /* What to prefetch meanwhile: from each of two places, half as many bytes as B has. If they are
-   * null, it is what lies `prefetch_distance` bytes after each part of B. */
-  const void *prefetch[2];
-  int64_t prefetch_distance;
 } omep_thin_gemm;
 
 /* All that depends on the type of the keys and values. */
