@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from omep.compilers.embedded.ir.steps import Program
 from omep.compilers.embedded.passes.attention import raise_attention
-from omep.compilers.embedded.passes.copies import write_matmuls_in_place
+from omep.compilers.embedded.passes.copies import read_halves_in_place, write_matmuls_in_place
 from omep.compilers.embedded.passes.epilogues import fuse_epilogues
 from omep.compilers.embedded.passes.idioms import join_idioms
 from omep.compilers.embedded.passes.in_place import update_in_place
@@ -23,6 +23,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     remove_dead_steps,
     write_matmuls_in_place,
     raise_attention,
+    read_halves_in_place,
     remove_dead_steps,
     skip_padding,
     select_kernels,

@@ -159,6 +159,36 @@ def test_keys_and_values_that_are_stored_transposed(machine):
     check(results, machine=machine)
 
 
+def test_a_few_queries_read_every_key_of_every_stream_and_block(machine):
+    """With 16 heads no cache is cut into spans, so the longest ones take several blocks."""
+    lengths = [(1, 64), (1, 65), (2, 66), (3, 67), (4, 131), (5, 1300), (7, 70), (1, 6200)]
+    q = fed(*((16, queries, 35) for queries, _ in lengths))
+    rows = fed(*((16, keys, 35) for _, keys in lengths))
+    columns = op("Transpose", fed(*((16, 35, keys) for _, keys in lengths)), perm=[0, 2, 1])
+    results = []
+    for k, v in (rows, rows), (rows, columns), (columns, rows):
+        scores = op("MatMul", q, op("Transpose", k, perm=[0, 2, 1]))
+        results.append(attend(op("Mul", scores, number(0.2)), v))
+    assert (calls(results, "attention"), calls(results, "transpose")) == (3, 0)
+    check(results, machine=machine)
+
+
+def test_keys_and_values_of_half_floats_are_read_as_stored(machine):
+    def halves(shapes):
+        return fed(*(random(*shape, dtype=np.float16) for shape in shapes))
+
+    lengths = [(1, 1), (1, 67), (3, 300), (40, 70)]
+    q = halves((2, queries, 20) for queries, _ in lengths)
+    k, v = (halves((2, keys, size) for _, keys in lengths) for size in (20, 9))
+    turned = halves((2, 20, keys) for _, keys in lengths)
+    narrow = attend(op("MatMul", q, op("Transpose", k, perm=[0, 2, 1])), v)
+    assert (calls([narrow], "f16_attention"), calls([narrow], "run_loop")) == (1, 2)
+    # The kernel reads transposed keys only as float32, and both operands in one type.
+    wide = attend(op("MatMul", q, turned), v)
+    assert calls([wide], "attention") == 1
+    check([narrow, wide], machine=machine, tolerance=2e-3)
+
+
 def test_the_pass_raises_the_pattern_to_one_step():
     q, k, v = operands(8, 8, [(9, 9)])
     text = printed([attend(op("Add", scores_of(q, k), fed((9, 9))), v, guard=0)], "raise_attention")

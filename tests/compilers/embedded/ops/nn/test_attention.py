@@ -122,6 +122,15 @@ def test_a_float16_past_stays_narrow():
 
 
 @follows_recent_ort
+@pytest.mark.parametrize(("size", "kernels"), [(32, 1), (264, 0)])
+def test_float16_keys_and_values_stay_narrow(size, kernels):
+    q, k = (fed(random(2, *sizes, size, dtype=np.float16) / 2) for sizes in ((4, 1), (2, 70)))
+    results = [op("Attention", q, k, op("Identity", k))]
+    assert calls(results, "f16_attention") == kernels
+    check(results, tolerance=2e-3)
+
+
+@follows_recent_ort
 def test_a_bfloat16_past_stays_narrow():
     """ORT has no such kernel, so float32 is the reference."""
     q, past = fed((1, 2, 1, 8), (1, 2, 20, 8)), fed((1, 2, 70, 8))
