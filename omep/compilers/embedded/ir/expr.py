@@ -170,6 +170,19 @@ def restride(expr: Expr, change: Callable[[Strided], Strided]) -> Expr:
     return rewrite(expr, lambda node: change(node) if isinstance(node, Strided) else None)
 
 
+def bound_along(expr: Expr, axis: int) -> Expr:
+    """As the body of a ``Reduce`` whose index takes the place of the axis."""
+
+    def bind(node: Expr) -> Expr | None:
+        if isinstance(node, Strided):
+            strides = list(node.strides)
+            inner, strides[axis] = strides[axis], 0
+            return Strided(node.offset, tuple(strides), inner)
+        return node if isinstance(node, Reduce) else None
+
+    return rewrite(expr, bind)
+
+
 def loads(expr: Expr) -> list[Load]:
     return [node for node in walk(expr) if isinstance(node, Load)]
 

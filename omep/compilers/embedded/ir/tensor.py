@@ -14,10 +14,10 @@ from omep.compilers.embedded.ir.expr import (
     Load,
     Reduce,
     Strided,
+    bound_along,
     dot,
     loads,
     restride,
-    rewrite,
     strided_leaves,
     walk,
 )
@@ -212,13 +212,7 @@ class Tensor:
         """Leaves the axis with size 1. No reduction inside may change along the axis."""
         axis %= self.rank
         assert not self.reduces_along(axis)
-
-        def bind(node: Expr) -> Expr | None:
-            if isinstance(node, Strided):
-                return Strided(node.offset, replaced(node.strides, axis, 0), node.strides[axis])
-            return node if isinstance(node, Reduce) else None
-
-        total = Reduce(op, rewrite(widened(self.expr), bind), self.shape[axis])
+        total = Reduce(op, bound_along(widened(self.expr), axis), self.shape[axis])
         return Tensor(replaced(self.shape, axis, 1), cast(total, self.dtype))
 
     def reduces_along(self, axis: int) -> bool:

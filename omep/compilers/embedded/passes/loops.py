@@ -7,7 +7,16 @@ from collections.abc import Iterator
 
 from omep.compilers.embedded.builder import SHORT_STRIDE, WORTH_TURNING
 from omep.compilers.embedded.ir.arithmetic import cost, has_function, own_cost
-from omep.compilers.embedded.ir.expr import Compute, Expr, Load, Reduce, loads, rewrite, walk
+from omep.compilers.embedded.ir.expr import (
+    Compute,
+    Expr,
+    Load,
+    Reduce,
+    bound_along,
+    loads,
+    rewrite,
+    walk,
+)
 from omep.compilers.embedded.ir.steps import Loop, Program, Step
 from omep.compilers.embedded.ir.tensor import Tensor, empty, is_flag, replaced, stride_length
 from omep.compilers.embedded.kernels.misc.calls import Transpose
@@ -63,11 +72,19 @@ def _shaped(loop: Loop) -> Iterator[Step]:
         is_repeated = is_costly and not node.is_bound and not rows <= node.axes
         return repeated.setdefault(node, node) if is_repeated or _is_scalar(node, value) else None
 
+    #: The loads of transposed copies, as a reduction along the row makes them.
+    copies: dict[Expr, Expr] = {}
+
     def transpose_first(node: Expr) -> Expr | None:
         if isinstance(node, Load) and (found := _transposed(value.part(node))):
             earlier.append(found[0])
+            copies[bound_along(node, -1)] = bound_along(found[1], -1)
             return found[1]
         return node if isinstance(node, Reduce) else None
+
+    def reduce_copies(node: Expr) -> Expr | None:
+        is_other = isinstance(node, Reduce) and node.extent != value.shape[-1]
+        return node if is_other else copies.get(node)
 
     rewrite(value.expr, note_if_repeated)
     # Inner ones come first, so that one which holds another reads that from memory.
@@ -78,7 +95,7 @@ def _shaped(loop: Loop) -> Iterator[Step]:
         stored[node] = earlier[-1].target.expr
     expr = rewrite(value.expr, stored.get)
     if not value.is_view or value.part(value.expr) != value:
-        expr = rewrite(expr, transpose_first)
+        expr = rewrite(rewrite(expr, transpose_first), reduce_copies)
     for step in earlier:
         yield from _shaped(step)
     yield Loop(target, Tensor(value.shape, expr))

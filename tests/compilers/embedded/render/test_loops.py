@@ -89,6 +89,17 @@ def test_transposes_of_axes_that_turn_out_to_have_size_1():
     check(results, tolerance=0)
 
 
+def test_reductions_along_a_row_read_the_transposed_copy_too(machine):
+    x = fed((3, 50, 96), (3, 1, 96), (3, 7, 96))
+    turned = op("Transpose", fed((1, 96, 50), (1, 96, 9), (1, 96, 1)), perm=[0, 2, 1])
+    total = op("Add", x, turned)
+    results = [op("Softmax", total), op("LayerNormalization", total, random(96))]
+    for result in results:
+        assert calls([result], "transpose") == 1
+        assert "load_strided" not in source([result])
+        check([result], machine=machine)
+
+
 def test_a_chain_is_one_loop():
     x = fed((3, 20), (1, 20))
     chain = op("Mul", op("Sigmoid", op("Add", x, number(1))), op("Tanh", x))
