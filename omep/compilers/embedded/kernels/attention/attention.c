@@ -1,12 +1,16 @@
 #define CACHE_TYPE f32
 #define ENTRY omep_attention
 #include "attention/thin_gemm.h"
+#include "microkernel/microkernel.h"
 
-/* With fewer keys, the kernel for a few queries spends its time between the products. */
-#define KEYS_WORTH_STREAMING 64
-/* Its sum across the lanes, for one query and key, takes as long as the kernel for many queries
- * spends on this many elements of a key and a value. */
-#define ELEMENTS_PER_LANE_SUM 7
+/* Fitted to timings of the kernel for a few queries. Its sums across the lanes take as long as so
+ * many vectors of a key and a value, and starting a query as long as so many keys. */
+#define LANE_SUM_VECTORS 5.5f
+#define STARTING_KEYS 4.f
+/* Apart from those, it serves this many queries while the other kernel serves one vector of them.
+ */
+#define QUERIES_PER_VECTOR (1.6f * LANES)
+#define MOST_FEW_QUERIES (3 * LANES)
 
 INLINE int64_t mapped(const omep_batch *batch, int64_t position) {
   return batch->sizes ? batch_offset(batch, position) : position;
@@ -38,15 +42,19 @@ omep_head omep_head_at(const omep_attention_args *t, const omep_cache_type *type
 
 INLINE bool is_streamable(const omep_matrices *x) { return x->column == 1 || x->row == 1; }
 
-/* The kernel for many queries is the faster one if it fills most lanes, unless it would have to
- * copy the keys, or read them again for each head of a group. */
+/* Whether the kernel for a few queries is the faster one. */
 static bool is_few(const omep_attention_args *t, const omep_cache_type *type, int64_t keys) {
   if (keys == 0 || t->query_rows || !is_streamable(&t->k) || !is_streamable(&t->v)) return false;
-  if (keys < KEYS_WORTH_STREAMING) return t->queries <= LANES / 4;
-  const bool is_narrow = t->head_size + t->value_size < t->queries * ELEMENTS_PER_LANE_SUM;
-  if (t->queries > 1 && t->k.column == 1 && is_narrow) return false;
+  if (t->queries > MOST_FEW_QUERIES) return false;
+  /* In the other kernel, a tile's loads of the keys take as long as two of its vectors. */
+  const int64_t vectors = ceil_div(t->queries, LANES), tiles = ceil_div(t->queries, PANEL);
+  const float many = QUERIES_PER_VECTOR * (vectors + 2 * tiles) / 3;
+  /* It gains about a query's time, unless it has to copy the keys, or to read them again for each
+   * head of a group. */
   const bool reads_once = t->group == 1 && is_plain(t, type);
-  return t->queries <= (reads_once ? LANES * 5 / 8 : LANES);
+  const float overhead = 1 + LANE_SUM_VECTORS * LANES / (t->head_size + t->value_size);
+  const float few = (t->queries + reads_once) * overhead * (1 + STARTING_KEYS / keys);
+  return t->queries == 1 || few < many;
 }
 
 int omep_attend(omep_runtime *rt, const omep_attention_args *t, const omep_cache_type *type) {

@@ -6,7 +6,9 @@
 #define MOST_ROWS 24
 /* A block takes as many keys as give this many scores, which stay in the L1 cache. */
 #define BLOCK_SCORES 6144
-#define SHORTEST_SPAN 64
+/* The fewest keys in a span. Transposed ones lie in runs of this length, which must be longer. */
+#define PLAIN_SPAN 64
+#define TRANSPOSED_SPAN 2048
 /* Spans are cut until there are this many units. The number of threads has no say, so that it
  * does not change the answers. */
 #define ENOUGH_UNITS 16
@@ -165,7 +167,8 @@ int omep_attend_few(omep_runtime *rt, const omep_attention_args *t, const omep_c
   plan.chunks = ceil_div(t->group * t->queries, plan.chunk_rows);
   const int64_t chunks = t->heads / t->group * plan.chunks, sizes = t->head_size + t->value_size;
   if (t->window) keys = min_size(keys, t->window + t->queries);
-  plan.spans = max_size(min_size(keys / SHORTEST_SPAN, ceil_div(ENOUGH_UNITS, chunks)), 1);
+  const int64_t shortest = t->k.column == 1 && t->v.column == 1 ? PLAIN_SPAN : TRANSPOSED_SPAN;
+  plan.spans = max_size(min_size(keys / shortest, ceil_div(ENOUGH_UNITS, chunks)), 1);
   const int64_t key_cycles =
       max_size(sizes * type->bytes / BYTES_PER_CYCLE, plan.chunk_rows * (sizes + 32) / LANES);
   const int64_t unit_floats = plan.chunk_rows * plan.state_floats;
