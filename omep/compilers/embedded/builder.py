@@ -47,6 +47,8 @@ _ROWS_AT_ONCE = 512
 SHORT_STRIDE = 4
 #: So many elements repay a transposed copy.
 WORTH_TURNING = 4096
+#: Shorter rows of bytes do not fill the transposing kernel's vectors.
+_BYTES_TURNED_AT_ONCE = 16
 #: Arithmetic of this cost takes no longer than loading its result from a distant cache.
 _CHEAP_TO_REPEAT = 6
 #: The loss to expect where ORT's kernel is as fast: enough to decline what gains nothing else.
@@ -185,20 +187,24 @@ class Builder:
             matrices = (y for y in loads(x.expr) if len(y.axes) > 1 and y not in indices)
             steps = (_step_along(load, axis, x.shape) for load in (*widest, *matrices))
             is_apart = min(filter(None, steps), default=0) > SHORT_STRIDE
-            if is_apart and not self._gains_longer_rows(x, axis):
+            if is_apart and not self._turns_operand(x, axis):
                 # Compute along the operands' own rows, and then only transpose.
                 x = self.in_memory(x)
         self.store(target, x)
 
-    def _gains_longer_rows(self, x: Tensor, axis: int) -> bool:
-        """Whether to transpose its one large operand first, whose rows may be short and apart."""
+    def _turns_operand(self, x: Tensor, axis: int) -> bool:
+        """Whether to transpose its one large operand first: bytes, or rows that may be short."""
         own, whole = x.innermost_axis(), full_loads(x.expr)
         if own is None or len(whole) != 1 or x.expr.has_reduce or self.follows_kernel(x):
             return False
-        is_longer = sym.lowest(x.shape[own]) < self.target.lanes <= sym.highest(x.shape[axis]) / 4
+        lanes = self.target.lanes
         others = [y for y in loads(x.expr) if y not in whole and axis in y.axes]
         lie_along = all(own not in y.axes and is_flag(y.at.strides[axis]) for y in others)
-        return is_longer and bool(others) and lie_along
+        is_short = sym.lowest(x.shape[own]) < lanes and bool(others)
+        has_rows = whole[0].shift is None and is_flag(whole[0].at.strides[own])
+        is_widened = has_rows and whole[0].dtype.bits == 8 < x.dtype.bits
+        moves_less = is_widened and sym.hint(x.shape[own]) >= _BYTES_TURNED_AT_ONCE
+        return lanes <= sym.highest(x.shape[axis]) / 4 and lie_along and (is_short or moves_less)
 
     def in_memory(self, x: Tensor) -> Tensor:
         """A view with whatever strides are cheapest."""

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from onnx import TensorProto
 
 from tests.compilers.embedded.expressions import (
     Model,
@@ -87,6 +88,16 @@ def test_transposes_of_axes_that_turn_out_to_have_size_1():
     results.append(op("Concat", turned, turned, axis=3))
     assert calls(results, "transpose") == 5
     check(results, tolerance=0)
+
+
+def test_bytes_are_transposed_before_they_are_widened(machine):
+    shapes = [(2, 70, 48), (1, 1, 48), (3, 33, 48)]
+    x = fed(*((40 * random(*shape)).astype(np.int8) for shape in shapes))
+    turned = op("Cast", op("Transpose", x, perm=[0, 2, 1]), to=TensorProto.FLOAT)
+    result = op("Mul", turned, random(48, 1))
+    assert "element_bytes = 1" in printed([result])
+    assert calls([result], "transpose") == 1
+    check([result], machine=machine, tolerance=0)
 
 
 def test_reductions_along_a_row_read_the_transposed_copy_too(machine):
