@@ -7,8 +7,7 @@
  * many vectors of a key and a value, and starting a query as long as so many keys. */
 #define LANE_SUM_VECTORS 5.5f
 #define STARTING_KEYS 4.f
-/* Apart from those, it serves this many queries while the other kernel serves one vector of them.
- */
+/* Without those, it would serve this many queries while the other kernel serves one vector. */
 #define QUERIES_PER_VECTOR (1.6f * LANES)
 #define MOST_FEW_QUERIES (3 * LANES)
 
