@@ -1,6 +1,7 @@
 /* Defines the attention kernel ENTRY, for keys and values of CACHE_TYPE. */
 #include "attention/heads.h"
 #include "simd/halves.h"
+#include "simd/lane_sums.h"
 
 #define JOIN(a, b) a##b
 #define LOAD_OF(type) JOIN(load_, type)
@@ -8,7 +9,7 @@
 
 /* B is read in this many streams of rows, which lie far apart. Memory delivers several streams
  * faster than one, and the CPU prefetches them better than instructions can. */
-#define STREAMS 4
+#define STREAMS DOTS_AT_ONCE
 /* A tile has as many rows of A as the registers hold. */
 #define THIN_ROWS (OMEP_TILE_ROWS > 6 ? 6 : 3)
 
@@ -69,24 +70,6 @@ static void multiply(const omep_thin_gemm *g) {
     ROLLED for (int64_t k = g->k - g->k % STREAMS; k < g->k; k++) sum_tile(g, row, 1, k, 0, 1);
   }
   WITH_LAST_ROWS(sum_rows, g)
-}
-
-/* Adds lanes that are `distance` apart: a's in the lower of each two, and b's in the upper. */
-INLINE vf32 add_pairs(vf32 a, vf32 b, int distance) {
-  const vbool is_upper = (lane_numbers() & distance) != 0;
-  const vf32 others = is_upper ? a : b;
-  vf32 turned;
-  UNROLL for (int lane = 0; lane < LANES; lane++) turned[lane] = others[lane ^ distance];
-  return (is_upper ? b : a) + turned;
-}
-
-/* The first STREAMS lanes hold the sum of one vector each. */
-INLINE vf32 add_lanes(const vf32 *x) {
-  vf32 sums = add_pairs(add_pairs(x[0], x[1], 1), add_pairs(x[2], x[3], 1), 2);
-  UNROLL for (int distance = STREAMS; distance < LANES; distance *= 2) {
-    sums = add_pairs(sums, sums, distance);
-  }
-  return sums;
 }
 
 /* Dot products of a tile of A with one row of B from each stream. */

@@ -4,6 +4,7 @@
 #include "gemm/narrow_gemm.h"
 #include "gemm/pack.h"
 #include "misc/transpose.h"
+#include "simd/lane_sums.h"
 
 #define LOAD_B LOAD_AS_F32(B_TYPE)
 #define B_SIZE ((int64_t)sizeof(B_TYPE))
@@ -20,7 +21,6 @@
 #define MOST_DOTTED_ROWS (LANES < 16 ? 4 : 8)
 /* Up to this K, a tile is over before the usual microkernel has got going. */
 #define SHORT_K 32
-#define DOTS_AT_ONCE 4
 #define DOTS_PREFETCH 512
 #define STREAMED_ROWS 8
 
@@ -196,17 +196,6 @@ static void multiply_swapped(const void *context, int64_t unit) {
   finish_block(g, &block);
 }
 
-/* Adds up lanes that are so far apart: of `a` in the first of each two, and of `b` in the second.
- */
-INLINE vf32 pair_sums(vf32 a, vf32 b, int distance) {
-  vf32 own, other;
-  UNROLL for (int lane = 0; lane < LANES; lane++) {
-    own[lane] = (lane & distance ? b : a)[lane];
-    other[lane] = (lane & distance ? b : a)[lane ^ distance];
-  }
-  return own + other;
-}
-
 /* Dot products of one vector with others, of which one side is from B. The others lie in streams,
  * which memory delivers faster than one: this call takes the first of each, and of streams past
  * `count` none. `stride` and `to_stride` are the bytes from one stream to the next. */
@@ -230,11 +219,9 @@ INLINE void dots(void *to, int64_t to_stride, const void *one, const void *other
     ADD_PRODUCTS(1, k + LANES, LANES)
   }
   FOR_VECTORS(rest, k, length, {ADD_PRODUCTS(0, rest, n)})
-  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) sums[i][0] += sums[i][1];
-  vf32 totals =
-      pair_sums(pair_sums(sums[0][0], sums[1][0], 1), pair_sums(sums[2][0], sums[3][0], 1), 2);
-  UNROLL for (int distance = DOTS_AT_ONCE; distance < LANES; distance *= 2) totals =
-      pair_sums(totals, totals, distance);
+  vf32 both_ways[DOTS_AT_ONCE];
+  UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) both_ways[i] = sums[i][0] + sums[i][1];
+  const vf32 totals = add_lanes(both_ways);
   UNROLL for (int i = 0; i < DOTS_AT_ONCE; i++) {
     if (i < count) *(float *)(to + i * to_stride) = totals[i];
   }
